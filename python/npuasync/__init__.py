@@ -1,0 +1,48 @@
+"""Await model inference on a Qualcomm NPU or the CPU, from asyncio, trio or threads."""
+
+import logging as _logging
+import os as _os
+
+from npuasync import _core
+from npuasync._compile import compile, compile_sync
+from npuasync._core import __version__
+from npuasync._devices import Device, devices, devices_sync
+from npuasync._errors import (
+    ClosedError,
+    DeviceError,
+    DeviceLostError,
+    InputError,
+    ModelError,
+    NpuError,
+    OverloadedError,
+    UnsupportedError,
+)
+from npuasync._future import Future
+from npuasync._session import Session
+from npuasync._specs import Quantization, TensorSpec
+
+__all__ = [
+    "ClosedError",
+    "Device",
+    "DeviceError",
+    "DeviceLostError",
+    "Future",
+    "InputError",
+    "ModelError",
+    "NpuError",
+    "OverloadedError",
+    "Quantization",
+    "Session",
+    "TensorSpec",
+    "UnsupportedError",
+    "__version__",
+    "compile",
+    "compile_sync",
+    "devices",
+    "devices_sync",
+]
+
+_logging.getLogger(__name__).addHandler(_logging.NullHandler())
+
+if hasattr(_os, "register_at_fork"):
+    _os.register_at_fork(after_in_child=_core.forked)

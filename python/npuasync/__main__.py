@@ -1,0 +1,5 @@
+import sys
+
+from npuasync._cli import main
+
+sys.exit(main())

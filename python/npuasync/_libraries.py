@@ -1,0 +1,191 @@
+"""Finds the vendor libraries, and sets the environment that they read as they load.
+
+Nothing here opens a library or imports a vendor's package, and the working directory is never
+searched.
+"""
+
+import os
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_SDK_VARIABLES = ("QNN_SDK_ROOT", "QAIRT_SDK_ROOT")
+# The folders under an SDK's `lib`, by system and by whether the host is Arm.
+_SDK_TARGETS = {
+    ("linux", False): ["x86_64-linux-clang"],
+    ("linux", True): ["aarch64-oe-linux-gcc11.2", "aarch64-*linux-gcc*", "aarch64-ubuntu-gcc*"],
+    ("android", True): ["aarch64-android"],
+    ("win32", False): ["x86_64-windows-msvc"],
+    ("win32", True): ["aarch64-windows-msvc", "arm64x-windows-msvc"],
+}
+_SKELETON = "libQnnHtpV*Skel.so"
+# Setting ADSP_LIBRARY_PATH replaces the DSP's own search path, which must stay in it.
+_DSP_FOLDERS = {
+    "android": ["/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/adsp", "/dsp"],
+    "linux": ["/usr/lib/rfsa/adsp", "/usr/lib/dsp/cdsp", "/dsp"],
+}
+
+
+@dataclass(frozen=True)
+class Host:
+    system: str
+    on_arm: bool
+    # An x64 Python on an Arm Windows machine needs the ARM64EC libraries.
+    emulated_x64: bool = False
+
+    @staticmethod
+    def current() -> "Host":
+        system = "android" if hasattr(sys, "getandroidapilevel") else sys.platform
+        on_arm = platform.machine().lower() in ("aarch64", "arm64")
+        return Host(system, on_arm, on_arm and "AMD64" in sys.version)
+
+    def file_name(self, stem: str) -> str:
+        patterns = {"win32": "{}.dll", "darwin": "lib{}.dylib"}
+        return patterns.get(self.system, "lib{}.so").format(stem)
+
+
+@dataclass(frozen=True)
+class Location:
+    """`path` is a file, a bare name for the system's loader, or None. `search` tells the user."""
+
+    path: Path | None
+    search: str
+
+
+@dataclass(frozen=True)
+class QnnLibraries:
+    htp: Location
+    gpu: Location
+    cpu: Location
+    system: Location
+    on_arm: bool
+    skeletons: str
+
+
+@dataclass(frozen=True)
+class Libraries:
+    onnxruntime: Location
+    litert: Location
+    qnn: QnnLibraries
+
+
+def prepare_libraries() -> Libraries:
+    # ONNX Runtime uploads telemetry unless this is set before it starts.
+    if os.environ.get("ORT_DISABLE_TELEMETRY") != "1":
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    host = Host.current()
+    ort, litert = host.file_name("onnxruntime"), host.file_name("LiteRt")
+    return Libraries(
+        onnxruntime=_named("ORT")
+        or _search(
+            # The wheel's file has the version in its name.
+            [ort, f"{ort}.*", "libonnxruntime.*.dylib"],
+            _wheel_folders("onnxruntime/capi"),
+            "Install onnxruntime or set NPUASYNC_ORT_LIBRARY.",
+        ),
+        litert=_named("LITERT")
+        or _search(
+            [litert, "libLiteRt.dll"],
+            _wheel_folders("ai_edge_litert"),
+            "Install ai-edge-litert or set NPUASYNC_LITERT_LIBRARY.",
+        ),
+        qnn=_find_qnn(host),
+    )
+
+
+def _find_qnn(host: Host) -> QnnLibraries:
+    wheel = "onnxruntime_qnn"
+    if host.system == "win32" and (host.emulated_x64 or not host.on_arm):
+        wheel += "/libs/arm64ec" if host.on_arm else "/libs/amd64"
+    targets = _SDK_TARGETS.get((host.system, host.on_arm), [])
+    if host.emulated_x64:
+        targets = ["arm64x-windows-msvc"]
+    sdks = [Path(root).absolute() for name in _SDK_VARIABLES if (root := os.environ.get(name))]
+    folders = _wheel_folders(wheel)
+    for sdk in sdks:
+        found = [folder for target in targets for folder in sorted(sdk.glob(f"lib/{target}"))]
+        folders += found or [sdk / "lib" / target for target in targets[:1]]
+    # Searched here as well as by the loader, since the skeleton files lie beside the library.
+    folders += _loader_folders(host)
+    advice = 'Install the "qnn" extra, or set QNN_SDK_ROOT or NPUASYNC_QNN_LIBRARY.'
+
+    def search(stem: str, beside: Location | None) -> Location:
+        first = [beside.path.parent] if beside and beside.path and beside.path.is_absolute() else []
+        return _search([host.file_name(stem)], [*first, *folders], advice)
+
+    named = _named("QNN")
+    file_name = named.path.name if named and named.path else ""
+    named_unit = next((stem for stem in ("QnnGpu", "QnnCpu") if stem in file_name), "QnnHtp")
+    htp, gpu, cpu = (
+        named if named and stem == named_unit else search(stem, named)
+        for stem in ("QnnHtp", "QnnGpu", "QnnCpu")
+    )
+    skeletons = _point_dsp_at_skeletons(host, htp.path) if host.on_arm and htp.path else ""
+    return QnnLibraries(htp, gpu, cpu, search("QnnSystem", named or htp), host.on_arm, skeletons)
+
+
+def _point_dsp_at_skeletons(host: Host, library: Path) -> str:
+    """The DSP loads its half of the driver by ADSP_LIBRARY_PATH, and never looks beside ours.
+
+    The library's own skeletons go first, as their version must match. Returns a diagnosis.
+    """
+    folders: list[Path] = []
+    if library.is_absolute():
+        folders = [library.parent, *sorted(library.parent.parent.glob("hexagon-v*/unsigned"))]
+    ours = [str(folder) for folder in folders if any(folder.glob(_SKELETON))]
+    before = os.environ.get("ADSP_LIBRARY_PATH", "")
+    if ours:
+        rest = before.split(";") if before else _DSP_FOLDERS.get(host.system, [])
+        if (value := ";".join(dict.fromkeys([*ours, *rest]))) != before:
+            os.environ["ADSP_LIBRARY_PATH"] = value
+    found = f"found in {', '.join(ours)}" if ours else f"not found in {_listing(folders)}"
+    return (
+        f"The DSP needs the {_SKELETON} for this chip, from the same SDK; such files were {found}. "
+        f"ADSP_LIBRARY_PATH is {os.environ.get('ADSP_LIBRARY_PATH') or 'not set'}."
+    )
+
+
+def _named(name: str) -> Location | None:
+    variable = f"NPUASYNC_{name}_LIBRARY"
+    if not (value := os.environ.get(variable)):
+        return None
+    return Location(Path(value).absolute(), f"{variable} names {value}.")
+
+
+def _search(patterns: Sequence[str], folders: Sequence[Path], advice: str) -> Location:
+    """The first pattern is the library's plain name."""
+    for folder in filter(os.path.isdir, folders):
+        for pattern in patterns:
+            if path := next(folder.glob(pattern), None):
+                return Location(path, f"Found {path}.")
+    name = patterns[0]
+    looked = f"Looked for {name} in {_listing(folders)}"
+    # An empty or relative entry of LD_LIBRARY_PATH would lead the loader to this file.
+    if os.path.lexists(name):
+        return Location(None, f"{looked}; the one in the working directory is ignored. {advice}")
+    return Location(Path(name), f"{looked} and on the system's search path. {advice}")
+
+
+def _wheel_folders(package: str) -> list[Path]:
+    """Where the package is installed, or else where it would be."""
+    home, working_directory = Path(__file__).parents[1], os.path.realpath(os.curdir)
+    roots = [Path(entry) for entry in sys.path if isinstance(entry, str)]
+    # An application may have all its packages, and so npuasync, in its working directory.
+    roots = [
+        root
+        for root in roots
+        if root.is_absolute() and (root == home or os.path.realpath(root) != working_directory)
+    ]
+    installed = [root / package for root in roots if os.path.isdir(root / package)]  # noqa: PTH112
+    return installed or [root / package for root in roots if root.name.endswith("-packages")]
+
+
+def _loader_folders(host: Host) -> list[Path]:
+    entries = os.environ.get("PATH" if host.system == "win32" else "LD_LIBRARY_PATH", "")
+    return [path for path in map(Path, entries.split(os.pathsep)) if path.is_absolute()]
+
+
+def _listing(folders: Iterable[Path]) -> str:
+    return ", ".join(map(str, dict.fromkeys(folders))) or "no folder"

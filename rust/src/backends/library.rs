@@ -1,0 +1,106 @@
+//! Opens a vendor library, once, and keeps it until the process ends.
+
+use std::collections::BTreeMap;
+use std::error::Error as _;
+use std::ffi::{CStr, c_char};
+use std::path::PathBuf;
+
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+
+/// The outcome of the search for a library.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
+pub struct Location {
+    /// A full path, or a bare name for the system's loader. `None` if the search found nothing.
+    pub path: Option<PathBuf>,
+    /// What was looked for and where, and what to do about it.
+    pub search: String,
+}
+
+pub struct Library {
+    /// Never unloaded: vendor libraries leave threads and exit handlers behind.
+    handle: &'static libloading::Library,
+    backend: &'static str,
+    pub path: String,
+}
+
+impl Library {
+    /// # Safety
+    /// `T` must be the type of the function `name`.
+    pub unsafe fn function<T: Copy>(&self, name: &str) -> Result<T> {
+        // SAFETY: the caller vouches for the type, and the library stays loaded.
+        let symbol = unsafe { self.handle.get::<T>(name) };
+        symbol.map(|symbol| *symbol).map_err(|_| self.unusable(&format!("has no function {name}")))
+    }
+
+    pub fn unusable(&self, why: &str) -> Error {
+        Error::device(self.backend, format!("{} {why}", self.path))
+    }
+}
+
+/// The started libraries of one kind, by path. A failed start is tried again.
+pub struct Started<T: 'static>(Mutex<BTreeMap<PathBuf, &'static T>>);
+
+impl<T> Started<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
+    }
+
+    pub fn get_or_start(
+        &self,
+        backend: &'static str,
+        location: &Location,
+        start: impl FnOnce(Library) -> Result<T>,
+    ) -> Result<&'static T> {
+        let path =
+            location.path.as_ref().ok_or_else(|| Error::device(backend, &location.search))?;
+        let mut started = self.0.lock();
+        if let Some(&known) = started.get(path) {
+            return Ok(known);
+        }
+        // Qualcomm's emulator prints a banner as it loads.
+        let handle = super::stdio::capture(backend, || open(path)).map_err(|error| {
+            let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+            Error::device(backend, format!("{} The loader says: {cause}", location.search))
+        })?;
+        let handle = Box::leak(Box::new(handle));
+        let value = start(Library { handle, backend, path: path.display().to_string() })?;
+        Ok(*started.entry(path.clone()).or_insert(Box::leak(Box::new(value))))
+    }
+}
+
+#[cfg(unix)]
+fn open(path: &PathBuf) -> std::result::Result<libloading::Library, libloading::Error> {
+    use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+    // SAFETY: running the library's initializers is what its user asked for.
+    unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map(Into::into)
+}
+
+#[cfg(windows)]
+fn open(path: &PathBuf) -> std::result::Result<libloading::Library, libloading::Error> {
+    use libloading::os::windows as os;
+    // These flags leave out the working directory, and find dependencies beside the library.
+    let beside = if path.is_absolute() { os::LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR } else { 0 };
+    let flags = os::LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | beside;
+    // SAFETY: running the library's initializers is what its user asked for.
+    unsafe { os::Library::load_with_flags(path, flags) }.map(Into::into)
+}
+
+/// # Safety
+/// `text` must be null or a live C string.
+pub unsafe fn c_text(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: by the contract above.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+/// # Safety
+/// Unless null, `start` must point to `count` values that outlive the slice.
+pub unsafe fn c_slice<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: by the contract above.
+    if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}

@@ -1,0 +1,142 @@
+//! A TFLite model and the interpreters that run it, one for each concurrent run.
+//!
+//! An interpreter's thread count is fixed, and each holds its own packed weights. So there are
+//! never more than have run at once: single-threaded ones under load, and one that takes every
+//! core while slow requests come alone.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::handles::Model;
+use super::instance::Instance;
+use super::{Engine, sys};
+use crate::backends::{Executable, Load};
+use crate::error::{Error, Result};
+use crate::formats::tflite::{self, Endpoint};
+use crate::process::cores;
+use crate::tensor::{Tensor, TensorRef, TensorSpec};
+
+/// Shorter runs lose more to handing work between threads than they gain.
+const SHORTEST_PARALLEL_RUN: Duration = Duration::from_micros(250);
+/// Going wide saves at least half of a run, and costs two compiles if load then returns.
+const COMPILES_TO_EARN: u32 = 4;
+
+pub struct Tflite {
+    idle: Mutex<Idle>,
+    model: Arc<Model>,
+    endpoints: Vec<Endpoint>,
+    variables: Vec<Endpoint>,
+    inputs: Vec<TensorSpec>,
+    outputs: Vec<TensorSpec>,
+    /// State that cannot be reset is shed with the interpreter, after every run.
+    single_use: bool,
+    threads: Option<usize>,
+    compile_time: Duration,
+}
+
+struct Idle {
+    instances: Vec<Instance>,
+    /// Time spent in slow, lone runs since the last crowded one.
+    alone_for: Duration,
+}
+
+impl Tflite {
+    pub fn load(
+        engine: &'static Engine,
+        bytes: Bytes,
+        graph: Option<&str>,
+        threads: Option<usize>,
+    ) -> Result<Self> {
+        let refused = |error| Error::Model(format!("LiteRT cannot load the model: {error}"));
+        let parsed = tflite::Model::parse(&bytes, graph)?;
+        let mut edges = parsed.inputs.iter().chain(&parsed.outputs);
+        if let Some(edge) = edges.find(|edge| edge.initial_shape.len() > sys::MAX_RANK) {
+            let (name, limit) = (&edge.spec.name, sys::MAX_RANK);
+            return Err(Error::Unsupported(format!(
+                "{name:?} has over {limit} axes, LiteRT's limit"
+            )));
+        }
+        let model = Arc::new(Model::create(engine, &bytes, &parsed.rewrite()?).map_err(refused)?);
+        let specs =
+            |edges: &[Endpoint]| edges.iter().map(|edge| edge.spec.clone()).collect::<Vec<_>>();
+        let (inputs, mut outputs) = (specs(&parsed.inputs), specs(&parsed.outputs));
+        let tflite::Model { inputs: endpoints, variables, has_hidden_state: single_use, .. } =
+            parsed;
+        // Freed before the weights are packed, which is when memory peaks.
+        drop(bytes);
+
+        let started = Instant::now();
+        let mut first = Instance::new(&model, &endpoints, threads.unwrap_or(1)).map_err(refused)?;
+        let resizable = inputs.iter().any(|input| input.fixed_shape().is_none());
+        // Unknown operators and bad parameters show only now, and so do some outputs' shapes.
+        let instances = match first.prepare(outputs.len()).map(Vec::from_iter) {
+            Ok(shapes) => {
+                let fixed =
+                    outputs.iter_mut().zip(shapes).filter(|(spec, _)| spec.fixed_shape().is_some());
+                fixed.for_each(|(spec, shape)| spec.set_shape(&shape));
+                vec![first]
+            }
+            Err(error) if error.to_string().contains("unresolved custom op") => {
+                return Err(Error::Unsupported(refused(error).to_string()));
+            }
+            // The sizes that stand in for free dimensions need not work.
+            Err(_) if resizable => Vec::new(),
+            Err(error) => return Err(refused(error)),
+        };
+        Ok(Self {
+            idle: Mutex::new(Idle { instances, alone_for: Duration::ZERO }),
+            compile_time: started.elapsed(),
+            model,
+            endpoints,
+            variables,
+            inputs,
+            outputs,
+            single_use,
+            threads,
+        })
+    }
+
+    fn take_instance(&self, inputs: &[TensorRef], load: Load) -> Result<Instance> {
+        let mut idle = self.idle.lock();
+        if load.crowded {
+            idle.alone_for = Duration::ZERO;
+        } else if load.expected >= SHORTEST_PARALLEL_RUN {
+            idle.alone_for += load.expected;
+        }
+        let wide = !self.single_use && idle.alone_for > self.compile_time * COMPILES_TO_EARN;
+        let threads = self.threads.unwrap_or(if wide { cores() } else { 1 });
+        let unfit: Vec<Instance> =
+            idle.instances.extract_if(.., |other| other.threads != threads).collect();
+        let same_shapes = idle.instances.iter().rposition(|other| other.has_shapes_of(inputs));
+        let instance = match same_shapes {
+            Some(position) => Some(idle.instances.remove(position)),
+            // Resizing unbinds the variables in a way that LiteRT does not recover from.
+            None => idle.instances.pop().filter(|_| self.variables.is_empty()),
+        };
+        drop(idle);
+        drop(unfit);
+        instance.map_or_else(|| Instance::new(&self.model, &self.endpoints, threads), Ok)
+    }
+}
+
+impl Executable for Tflite {
+    fn inputs(&self) -> &[TensorSpec] {
+        &self.inputs
+    }
+
+    fn outputs(&self) -> &[TensorSpec] {
+        &self.outputs
+    }
+
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+        let mut instance = self.take_instance(inputs, load)?;
+        let outputs = instance.run(inputs, &self.variables, &self.outputs)?;
+        if !self.single_use {
+            self.idle.lock().instances.push(instance);
+        }
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,40 @@
+//! The vendor libraries, each opened at run time and each behind the one `Executable` trait.
+
+mod library;
+pub mod litert;
+pub mod onnxruntime;
+pub mod qnn;
+mod stdio;
+
+use std::time::Duration;
+
+pub use library::Location;
+
+use crate::error::Result;
+use crate::tensor::{Tensor, TensorRef, TensorSpec};
+
+/// A compiled model. Callers have checked the inputs against its specs: drivers do not.
+pub trait Executable: Send + Sync {
+    fn inputs(&self) -> &[TensorSpec];
+    fn outputs(&self) -> &[TensorSpec];
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>>;
+}
+
+/// What the scheduler knows as a run starts. A CPU engine chooses its threads by it.
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// Other runs want the cores too, and one thread each serves them best.
+    pub crowded: bool,
+    /// How long the model's recent runs took.
+    pub expected: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub id: &'static str,
+    pub backend: &'static str,
+    pub name: String,
+    pub is_hardware: bool,
+    pub library: String,
+    pub version: String,
+}

@@ -1,0 +1,127 @@
+//! One ONNX Runtime session, which any number of workers run at once.
+
+use std::ffi::{CString, c_char};
+use std::path::Path;
+use std::ptr::{null, null_mut};
+
+use ort_sys::{OrtErrorCode, OrtValue};
+use smallvec::SmallVec;
+
+use super::Engine;
+use super::handles::{Owned, Session, Side, call};
+use crate::backends::{Executable, Load};
+use crate::error::{Error, Result};
+use crate::tensor::{Tensor, TensorRef, TensorSpec};
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    File(&'a Path),
+    /// `folder` is where external data lies.
+    Bytes {
+        model: &'a [u8],
+        folder: Option<&'a Path>,
+    },
+}
+
+pub struct Onnx {
+    engine: &'static Engine,
+    session: Session,
+    uses_shared_pool: bool,
+    inputs: Names,
+    outputs: Names,
+}
+
+/// Specs, with their names as the array of C strings that `Run` takes.
+struct Names {
+    specs: Vec<TensorSpec>,
+    pointers: Vec<*const c_char>,
+    _texts: Vec<CString>,
+}
+
+// SAFETY: the pointers refer to `_texts`, which never changes.
+unsafe impl Send for Names {}
+// SAFETY: as above.
+unsafe impl Sync for Names {}
+
+impl Names {
+    fn new(specs: Vec<TensorSpec>) -> Self {
+        let text = |spec: &TensorSpec| CString::new(&*spec.name).expect("it was a C string");
+        let texts: Vec<CString> = specs.iter().map(text).collect();
+        Self { specs, pointers: texts.iter().map(|text| text.as_ptr()).collect(), _texts: texts }
+    }
+}
+
+impl Onnx {
+    pub fn load(engine: &'static Engine, source: Source, threads: Option<usize>) -> Result<Self> {
+        let session = Session::create(engine, source, threads).map_err(|error| {
+            let text = format!("ONNX Runtime cannot load the model: {error}");
+            let lacks_kernel = error.code() == Some(OrtErrorCode::ORT_NOT_IMPLEMENTED as i64);
+            if lacks_kernel { Error::Unsupported(text) } else { Error::Model(text) }
+        })?;
+        Ok(Self {
+            engine,
+            uses_shared_pool: threads.is_none(),
+            inputs: Names::new(session.specs(Side::Input)?),
+            outputs: Names::new(session.specs(Side::Output)?),
+            session,
+        })
+    }
+}
+
+impl Executable for Onnx {
+    fn inputs(&self) -> &[TensorSpec] {
+        &self.inputs.specs
+    }
+
+    fn outputs(&self) -> &[TensorSpec] {
+        &self.outputs.specs
+    }
+
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+        assert_eq!(inputs.len(), self.inputs.pointers.len());
+        let _share = self.uses_shared_pool.then(|| self.engine.share_cores(load));
+        let (api, session) = (self.session.api, &self.session);
+        let mut feeds = SmallVec::<[_; 4]>::new();
+        for input in inputs {
+            // SAFETY: the values are dropped before this function returns.
+            feeds.push(unsafe { session.wrap(input) }?);
+        }
+        let raw_feeds: SmallVec<[*const OrtValue; 4]> =
+            feeds.iter().map(|feed| feed.raw().cast_const()).collect();
+        let mut fetched = SmallVec::<[_; 4]>::from_elem(null_mut(), self.outputs.pointers.len());
+        // SAFETY: each array has the length given with it.
+        unsafe {
+            call!(
+                api,
+                Run(
+                    session.handle.raw(),
+                    null(),
+                    self.inputs.pointers.as_ptr(),
+                    raw_feeds.as_ptr(),
+                    raw_feeds.len(),
+                    self.outputs.pointers.as_ptr(),
+                    fetched.len(),
+                    fetched.as_mut_ptr()
+                )
+            )
+        }
+        .map_err(|error| {
+            match error.code() == Some(OrtErrorCode::ORT_INVALID_ARGUMENT as i64) {
+                true => Error::Input(format!("the model cannot run on these inputs: {error}")),
+                false => error,
+            }
+        })?;
+        // SAFETY: a successful run gives a new value for each output.
+        let own = |value| unsafe { Owned::new(value, api.0.ReleaseValue) };
+        let fetched: SmallVec<[_; 4]> = fetched.into_iter().map(own).collect();
+        let mut outputs: Vec<Tensor> = Vec::with_capacity(fetched.len());
+        for value in fetched {
+            let tensor = session.unwrap(value, |address| {
+                let mut others = inputs.iter().copied().chain(outputs.iter().map(Tensor::view));
+                others.any(|other| other.bytes.as_ptr_range().contains(&address))
+            })?;
+            outputs.push(tensor);
+        }
+        Ok(outputs)
+    }
+}

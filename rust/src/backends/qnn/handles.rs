@@ -1,0 +1,152 @@
+//! A loaded context binary, which the sessions of all its graphs share.
+
+use std::collections::BTreeMap;
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::binary::{BinaryInfo, System};
+use super::sys::Handle;
+use super::{BACKEND, Driver, Libraries, Unit, call};
+use crate::error::{Error, Result};
+use crate::formats::qnn::find_build_id;
+
+/// Statuses that speak of the device rather than of the binary: memory, system, communication.
+const DEVICE_TROUBLE: [i64; 5] = [1002, 1003, 1007, 1010, 1011];
+
+pub struct Context {
+    pub driver: &'static Driver,
+    pub(super) handle: Handle,
+    pub(super) info: BinaryInfo,
+    /// Released after the handle, as fields drop after `drop`.
+    _claim: Option<Arc<EmulatorClaim>>,
+}
+
+// SAFETY: QNN's handles may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// Locked while its binary loads, so that racing compiles load it once.
+type Entry = Arc<Mutex<Weak<Context>>>;
+
+impl Context {
+    /// Loads `binary` on the unit that it was compiled for, which must be `wanted` if given.
+    pub fn load(libraries: &Libraries, binary: &[u8], wanted: Option<Unit>) -> Result<Arc<Self>> {
+        static LOADED: Mutex<BTreeMap<(usize, u128), Entry>> = Mutex::new(BTreeMap::new());
+
+        let described = System::open(&libraries.system).map(|system| system.describe(binary));
+        let compiled_for =
+            |info: &BinaryInfo| Unit::ALL.into_iter().find(|unit| *unit as u32 == info.backend_id);
+        let unit = described.iter().flatten().find_map(compiled_for);
+        // Opened first: where QNN is absent, the backend's error is the telling one.
+        let driver = Driver::open(libraries, wanted.or(unit).unwrap_or(Unit::Htp))?;
+        let info = described?.map_err(|error| {
+            let origin = format!("SDK {}", find_build_id(binary).unwrap_or("unknown"));
+            unreadable(driver, &origin, &error)
+        })?;
+        if unit.is_none() || wanted.is_some_and(|wanted| Some(wanted) != unit) {
+            let target = unit.map_or("another QNN backend", Unit::device_id);
+            let id = driver.device.id;
+            return Err(Error::Unsupported(format!(
+                "the context binary is for {target}, not {id}"
+            )));
+        }
+
+        let key = (std::ptr::from_ref(driver).addr(), xxh3_128(binary));
+        let entry = {
+            let mut loaded = LOADED.lock();
+            loaded
+                .retain(|_, entry| Arc::strong_count(entry) > 1 || entry.lock().strong_count() > 0);
+            loaded.entry(key).or_default().clone()
+        };
+        let mut entry = entry.lock();
+        if let Some(context) = entry.upgrade() {
+            return Ok(context);
+        }
+        let context = Arc::new(Self::create(driver, binary, info)?);
+        *entry = Arc::downgrade(&context);
+        Ok(context)
+    }
+
+    fn create(driver: &'static Driver, binary: &[u8], info: BinaryInfo) -> Result<Self> {
+        let architecture =
+            Some(info.chip.architecture).filter(|&known| driver.is_emulator && known != 0);
+        let claim = architecture.map(EmulatorClaim::take).transpose()?;
+        let (mut handle, start, len) = (null_mut(), binary.as_ptr(), binary.len() as u64);
+        // SAFETY: the driver's handles are live; it keeps no pointer into the binary.
+        let created = unsafe {
+            call!(
+                driver.api,
+                contextCreateFromBinary(
+                    driver.backend,
+                    driver.device_handle,
+                    null(),
+                    start,
+                    len,
+                    &mut handle,
+                    null_mut()
+                )
+            )
+        };
+        match created {
+            Ok(()) => Ok(Self { driver, handle, info, _claim: claim }),
+            Err(error) if error.code().is_some_and(|code| DEVICE_TROUBLE.contains(&code)) => {
+                Err(error)
+            }
+            Err(error) => {
+                let named = info.chip.soc_model == 0 && !info.soc_version.is_empty();
+                let chip =
+                    if named { format!("{:?}", info.soc_version) } else { info.chip.to_string() };
+                Err(unreadable(driver, &format!("SDK {} for {chip}", info.build_id), &error))
+            }
+        }
+    }
+
+    pub fn graph_names(&self) -> Vec<String> {
+        self.info.graphs.iter().map(|graph| graph.name.to_string_lossy().into_owned()).collect()
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every graph holds its context, so none is running. A failure is in the log.
+        unsafe { call!(self.driver.api, contextFree(self.handle, null_mut())) }.ok();
+    }
+}
+
+fn unreadable(driver: &Driver, origin: &str, cause: &Error) -> Error {
+    let crate::backends::Device { version, name, .. } = &driver.device;
+    Error::Model(format!(
+        "cannot load the QNN context binary: it is damaged, or needs another SDK or chip. \
+         It was made by {origin}; this is SDK {version} on the {name}. {cause}"
+    ))
+}
+
+/// The emulator crashes while graphs for V68 and for a later architecture are both loaded.
+struct EmulatorClaim {
+    is_v68: bool,
+}
+
+impl EmulatorClaim {
+    fn take(architecture: u32) -> Result<Arc<Self>> {
+        static CURRENT: Mutex<Weak<EmulatorClaim>> = Mutex::new(Weak::new());
+        let is_v68 = architecture == 68;
+        let mut current = CURRENT.lock();
+        let claim = current.upgrade().unwrap_or_else(|| Arc::new(Self { is_v68 }));
+        if claim.is_v68 != is_v68 {
+            return Err(Error::device(
+                BACKEND,
+                format!(
+                    "the HTP emulator crashes with V68 and later binaries loaded together, and this \
+                 one is for V{architecture}; close the other sessions first, or compile all for \
+                 one `soc_model`"
+                ),
+            ));
+        }
+        *current = Arc::downgrade(&claim);
+        Ok(claim)
+    }
+}

@@ -1,0 +1,312 @@
+//! QNN's C ABI, core API 2.27 and later. Tables and versioned structs stop at the last member
+//! that we use, unless they lie in arrays.
+
+use std::ffi::{c_char, c_void};
+
+use crate::tensor::DType;
+
+pub type Handle = *mut c_void;
+/// The code is in the low 16 bits.
+pub type Status = u64;
+type Slot = *const c_void;
+type Configs = *const *const Config;
+/// The last argument is a `va_list`, which every 64-bit ABI passes as a pointer.
+pub type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, *mut c_void);
+pub type GetProviders<T> = unsafe extern "C" fn(*mut *const *const T, *mut u32) -> Status;
+
+pub const OLDEST_API: Version = Version { major: 2, minor: 27, patch: 0 };
+pub const LOG_LEVEL_ERROR: u32 = 1;
+pub const LOG_LEVEL_WARN: u32 = 2;
+pub const ENCODING_DEFINED: u32 = 1;
+pub const SCALE_OFFSET: u32 = 0;
+pub const AXIS_SCALE_OFFSET: u32 = 1;
+pub const BW_SCALE_OFFSET: u32 = 2;
+pub const BW_AXIS_SCALE_OFFSET: u32 = 3;
+pub const NOT_SUPPORTED: i64 = 1000;
+/// The subsystem restarted, or cannot be reached any more.
+pub const DEVICE_LOST: [i64; 2] = [1007, 1011];
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[repr(C)]
+pub struct Version {
+    pub major: u32,
+    pub minor: u32,
+    pub patch: u32,
+}
+
+#[repr(C)]
+pub struct Provider {
+    pub backend_id: u32,
+    pub name: *const c_char,
+    pub core_version: Version,
+    pub backend_version: Version,
+    pub functions: Functions,
+}
+
+#[repr(C)]
+#[expect(non_snake_case, reason = "the names of the C members")]
+pub struct Functions {
+    _0: Slot,
+    pub backendCreate: Option<unsafe extern "C" fn(Handle, Configs, *mut Handle) -> Status>,
+    _2: [Slot; 2],
+    pub backendGetBuildId: Option<unsafe extern "C" fn(*mut *const c_char) -> Status>,
+    _5: [Slot; 3],
+    pub backendFree: Option<unsafe extern "C" fn(Handle) -> Status>,
+    _9: [Slot; 4],
+    pub contextCreateFromBinary: Option<
+        unsafe extern "C" fn(
+            Handle,
+            Handle,
+            Configs,
+            *const u8,
+            u64,
+            *mut Handle,
+            Handle,
+        ) -> Status,
+    >,
+    pub contextFree: Option<unsafe extern "C" fn(Handle, Handle) -> Status>,
+    _15: [Slot; 5],
+    pub graphRetrieve: Option<unsafe extern "C" fn(Handle, *const c_char, *mut Handle) -> Status>,
+    pub graphExecute: Option<
+        unsafe extern "C" fn(
+            Handle,
+            *const Tensor,
+            u32,
+            *mut Tensor,
+            u32,
+            Handle,
+            Handle,
+        ) -> Status,
+    >,
+    _22: [Slot; 3],
+    pub logCreate: Option<unsafe extern "C" fn(LogCallback, u32, *mut Handle) -> Status>,
+    _26: Slot,
+    pub logFree: Option<unsafe extern "C" fn(Handle) -> Status>,
+    _28: [Slot; 9],
+    pub deviceGetPlatformInfo:
+        Option<unsafe extern "C" fn(Handle, *mut *const PlatformInfo) -> Status>,
+    pub deviceFreePlatformInfo: Option<unsafe extern "C" fn(Handle, *const PlatformInfo) -> Status>,
+    _39: Slot,
+    pub deviceCreate: Option<unsafe extern "C" fn(Handle, Configs, *mut Handle) -> Status>,
+}
+
+#[repr(C)]
+pub struct SystemProvider {
+    pub backend_id: u32,
+    pub name: *const c_char,
+    pub version: Version,
+    pub functions: SystemFunctions,
+}
+
+#[repr(C)]
+#[expect(non_snake_case, reason = "the names of the C members")]
+pub struct SystemFunctions {
+    pub systemContextCreate: Option<unsafe extern "C" fn(*mut Handle) -> Status>,
+    pub systemContextGetBinaryInfo: Option<
+        unsafe extern "C" fn(Handle, *const u8, u64, *mut *const BinaryInfo, *mut u64) -> Status,
+    >,
+    _2: Slot,
+    pub systemContextFree: Option<unsafe extern "C" fn(Handle) -> Status>,
+}
+
+/// Option 0 is a backend's custom configuration.
+#[repr(C)]
+pub struct Config {
+    pub option: u32,
+    pub custom: *const c_void,
+}
+
+/// Option 0 sets the SoC.
+#[repr(C)]
+pub struct HtpDeviceConfig {
+    pub option: u32,
+    pub soc_model: u32,
+    pub _rest: u32,
+}
+
+#[repr(C)]
+pub struct Versioned<T> {
+    pub version: u32,
+    pub body: T,
+}
+
+pub type PlatformInfo = Versioned<Platform>;
+
+#[repr(C)]
+pub struct Platform {
+    pub device_count: u32,
+    pub devices: *const Versioned<HardwareDevice>,
+}
+
+#[repr(C)]
+pub struct HardwareDevice {
+    _ids: [u32; 3],
+    _cores: Slot,
+    pub extension: *const HtpDeviceInfo,
+}
+
+#[repr(C)]
+pub struct HtpDeviceInfo {
+    /// 0 for a device on the chip, to which the rest applies.
+    pub device_type: u32,
+    _vtcm_size: usize,
+    pub soc_model: u32,
+    _features: [u8; 2],
+    pub architecture: u32,
+}
+
+pub type BinaryInfo = Versioned<BinaryHeader>;
+
+/// How all three versions begin.
+#[repr(C)]
+pub struct BinaryHeader {
+    pub backend_id: u32,
+    pub build_id: *const c_char,
+    _api_versions: [Version; 2],
+    pub soc_version: *const c_char,
+}
+
+#[repr(C)]
+pub struct BinaryV1 {
+    header: BinaryHeader,
+    _blob_versions: [Version; 2],
+    _hardware_blob: [u64; 2],
+    pub contents: BinaryContents,
+}
+
+#[repr(C)]
+pub struct BinaryV2 {
+    pub v1: BinaryV1,
+    pub platform: *const PlatformInfo,
+}
+
+#[repr(C)]
+pub struct BinaryV3 {
+    header: BinaryHeader,
+    _blob_version: Version,
+    pub contents: BinaryContents,
+    pub platform: *const PlatformInfo,
+    pub metadata_size: u32,
+    /// On the HTP: version 1, then the architecture.
+    pub metadata: *const [u32; 2],
+    pub soc_model: u32,
+}
+
+#[repr(C)]
+pub struct BinaryContents {
+    _blob_size: u64,
+    _context_tensors: [u64; 2],
+    pub graph_count: u32,
+    pub graphs: *const Versioned<GraphInfo>,
+}
+
+/// Versions 2 and 3 only append.
+#[repr(C)]
+pub struct GraphInfo {
+    pub name: *const c_char,
+    pub input_count: u32,
+    pub inputs: *const Tensor,
+    pub output_count: u32,
+    pub outputs: *const Tensor,
+    _later_versions: [u64; 5],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Tensor {
+    pub version: u32,
+    _padding: u32,
+    pub id: u32,
+    pub name: *const c_char,
+    pub tensor_type: u32,
+    pub data_format: u32,
+    pub data_type: u32,
+    pub quantization: QuantizeParams,
+    pub rank: u32,
+    pub dimensions: *const u32,
+    /// 0 for a client buffer.
+    pub memory_type: u32,
+    pub data: *mut u8,
+    pub data_size: u32,
+    /// From version 2 on: null, or a flag for each dimension.
+    pub dynamic_dimensions: *const u8,
+    _sparsity: [u32; 4],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct QuantizeParams {
+    pub definition: u32,
+    pub encoding: u32,
+    pub values: Encoding,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub union Encoding {
+    pub whole: ScaleOffset,
+    pub per_axis: AxisScaleOffset,
+    pub narrow: NarrowScaleOffset,
+    pub narrow_per_axis: NarrowAxisScaleOffset,
+}
+
+/// real = (stored + offset) * scale
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ScaleOffset {
+    pub scale: f32,
+    pub offset: i32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct AxisScaleOffset {
+    pub axis: i32,
+    pub count: u32,
+    pub pairs: *const ScaleOffset,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct NarrowScaleOffset {
+    _bits: u32,
+    pub pair: ScaleOffset,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct NarrowAxisScaleOffset {
+    _bits: u32,
+    pub axis: i32,
+    pub count: u32,
+    pub scales: *const f32,
+    /// Null where all are zero.
+    pub offsets: *const i32,
+}
+
+/// The high byte is the kind, and the low byte the bit width in decimal digits.
+pub fn dtype_of(data_type: u32) -> Option<DType> {
+    Some(match data_type {
+        0x008 | 0x308 => DType::I8,
+        0x016 | 0x316 => DType::I16,
+        0x032 | 0x332 => DType::I32,
+        0x064 => DType::I64,
+        0x108 | 0x408 => DType::U8,
+        0x116 | 0x416 => DType::U16,
+        0x132 | 0x432 => DType::U32,
+        0x164 => DType::U64,
+        0x216 => DType::F16,
+        0x232 => DType::F32,
+        0x264 => DType::F64,
+        0x508 => DType::Bool,
+        _ => return None,
+    })
+}
+
+pub fn is_fixed_point(data_type: u32) -> bool {
+    matches!(data_type >> 8, 3 | 4)
+}
+
+#[cfg(test)]
+#[path = "sys_test.rs"]
+mod tests;

@@ -1,0 +1,78 @@
+//! Model files. The bytes are untrusted, so all of this is safe Rust.
+
+#![forbid(unsafe_code)]
+
+pub mod onnx;
+pub mod qnn;
+pub mod tflite;
+
+use bytes::Bytes;
+
+use crate::error::{Error, Result};
+
+pub enum Model {
+    Onnx(Box<onnx::Model>),
+    Tflite(Bytes),
+    QnnContext(Bytes),
+}
+
+/// Files that people take for models: where their mark is, the mark, and what they are.
+const FOREIGN: [(usize, &[u8], &str); 7] = [
+    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
+    (0, b"<", "a web page or other markup; download the raw file instead"),
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file; export it to ONNX"),
+    (0, b"\x1f\x8b", "a gzip archive; unpack it first"),
+    (0, b"GGUF", "a GGUF file"),
+    (4, b"ET12", "an ExecuTorch program"),
+    (4, b"ORTM", "in ONNX Runtime's own format; use the ONNX file that it was made from"),
+];
+
+impl Model {
+    /// The content decides, never a file's suffix.
+    pub fn identify(bytes: Bytes) -> Result<Self> {
+        let has =
+            |at: usize, mark: &[u8]| bytes.get(at..).is_some_and(|rest| rest.starts_with(mark));
+        let foreign = |what: &str| {
+            Error::Model(format!("not an ONNX model, TFLite model or QNN context binary: {what}"))
+        };
+        if bytes.is_empty() {
+            Err(foreign("the file is empty"))
+        } else if has(4, b"TFL3") {
+            Ok(Self::Tflite(bytes))
+        } else if qnn::is_context_binary(&bytes) {
+            Ok(Self::QnnContext(bytes))
+        } else if let Some((.., what)) = FOREIGN.iter().find(|(at, mark, _)| has(*at, mark)) {
+            Err(foreign(&format!("the file is {what}")))
+        } else if has(0, b"\x08") {
+            // Field 1, the IR version, with which ONNX writers begin.
+            onnx::Model::parse(bytes).map(Box::new).map(Self::Onnx)
+        } else {
+            onnx::Model::parse(bytes)
+                .map(Box::new)
+                .map(Self::Onnx)
+                .map_err(|_| foreign("its content is unknown"))
+        }
+    }
+}
+
+/// Picks what the `graph` option names, or the only one. `noun` is what the format calls them.
+pub fn select_graph(names: &[&str], wanted: Option<&str>, noun: &str) -> Result<usize> {
+    match wanted {
+        None if names.len() == 1 => Ok(0),
+        None => Err(Error::Model(format!(
+            "the model has {} {noun}s; choose one of {names:?} with the `graph` option",
+            names.len()
+        ))),
+        Some(wanted) => names.iter().position(|name| *name == wanted).ok_or_else(|| {
+            Error::Model(format!("the model has no {noun} named {wanted:?}; it has {names:?}"))
+        }),
+    }
+}
+
+/// The error for an input or output that no numpy array can hold.
+pub fn not_numeric(role: &str, name: &str, what: &str) -> Error {
+    Error::Unsupported(format!(
+        "{role} {name:?} is {what}, but inputs and outputs must be numeric tensors of a type \
+         that numpy has; export the model with a plain tensor there"
+    ))
+}

@@ -1,0 +1,14 @@
+//! The core of npuasync: vendor libraries, untrusted model bytes and the path of a request.
+//!
+//! Imports point one way: `python` > `scheduler` > `plan` > `backends` > `formats` > `tensor`.
+
+pub mod backends;
+pub mod error;
+pub mod formats;
+pub mod log;
+pub mod plan;
+pub mod process;
+#[cfg(feature = "python")]
+mod python;
+pub mod scheduler;
+pub mod tensor;

@@ -1,0 +1,66 @@
+//! Driver log lines, held until a Python thread forwards them: workers never touch Python.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use crate::process::PerProcess;
+
+const LINES_KEPT: usize = 1024;
+const LINES_PER_ERROR: usize = 12;
+
+/// The values are those of Python's `logging`.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Level {
+    Debug = 10,
+    Warning = 30,
+    Error = 40,
+}
+
+#[derive(Clone)]
+pub struct Line {
+    pub backend: &'static str,
+    pub level: Level,
+    pub text: String,
+    position: u64,
+}
+
+static RECENT: PerProcess<Mutex<VecDeque<Line>>> = PerProcess::new();
+static WRITTEN: AtomicU64 = AtomicU64::new(0);
+static FORWARDED: AtomicU64 = AtomicU64::new(0);
+
+pub fn write(backend: &'static str, level: Level, message: &str) {
+    let mut recent = RECENT.get().lock();
+    for line in message.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        if recent.len() == LINES_KEPT {
+            recent.pop_front();
+        }
+        // Drivers quote names from the model, which must not steer a terminal.
+        let text = line.replace(char::is_control, " ");
+        recent.push_back(Line { backend, level, text, position: WRITTEN.fetch_add(1, Relaxed) });
+    }
+}
+
+/// Where the next line will go. Taken before a driver call, for `complaints_since`.
+pub fn position() -> u64 {
+    WRITTEN.load(Relaxed)
+}
+
+/// The first warnings and errors of `backend` from `position` on; they hold the cause.
+pub fn complaints_since(position: u64, backend: &str) -> Vec<String> {
+    let recent = RECENT.get().lock();
+    let lines = recent.iter().filter(|line| {
+        line.position >= position && line.backend == backend && line.level >= Level::Warning
+    });
+    lines.take(LINES_PER_ERROR).map(|line| line.text.clone()).collect()
+}
+
+pub fn take_unforwarded() -> Vec<Line> {
+    if FORWARDED.load(Relaxed) == position() {
+        return Vec::new();
+    }
+    let recent = RECENT.get().lock();
+    let start = FORWARDED.swap(position(), Relaxed);
+    recent.iter().filter(|line| line.position >= start).cloned().collect()
+}

@@ -1,0 +1,127 @@
+//! A model and its options become something that runs on a device.
+
+mod chain;
+mod devices;
+mod precompiled;
+mod validate;
+mod zero_rows;
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+pub use devices::{Absence, CPU, Libraries, discover};
+pub use validate::Signature;
+
+use crate::backends::{Executable, Load, litert, onnxruntime, qnn};
+use crate::error::{Error, Result};
+use crate::formats::{Model, onnx, select_graph};
+use crate::tensor::{Tensor, TensorRef};
+use devices::Wanted;
+
+pub enum Source {
+    File(PathBuf),
+    Bytes(Bytes),
+}
+
+pub struct Options {
+    pub device: String,
+    pub graph: Option<String>,
+    pub threads: Option<usize>,
+}
+
+pub struct Plan {
+    /// The id of the device that runs it.
+    pub device: &'static str,
+    executable: Box<dyn Executable>,
+}
+
+impl Plan {
+    pub fn new(device: &'static str, executable: impl Executable + 'static) -> Self {
+        Self { device, executable: Box::new(executable) }
+    }
+
+    pub fn compile(source: Source, options: &Options, libraries: &Libraries) -> Result<Self> {
+        let wanted = Wanted::parse(&options.device)?;
+        let (bytes, path) = match source {
+            Source::Bytes(bytes) => (bytes, None),
+            Source::File(path) => (read_file(&path)?, Some(path)),
+        };
+        let graph = options.graph.as_deref();
+        match Model::identify(bytes)? {
+            Model::QnnContext(binary) => {
+                let context = qnn::Context::load(&libraries.qnn, &binary, wanted.qnn_unit()?)?;
+                let names = context.graph_names();
+                let names: Vec<&str> = names.iter().map(String::as_str).collect();
+                let graph = qnn::Graph::retrieve(&context, select_graph(&names, graph, "graph")?)?;
+                Ok(Self::new(context.driver.device.id, graph))
+            }
+            Model::Tflite(bytes) => {
+                wanted.require_cpu(libraries)?;
+                let engine = litert::Engine::open(&libraries.litert)?;
+                Ok(Self::new(CPU, litert::Tflite::load(engine, bytes, graph, options.threads)?))
+            }
+            Model::Onnx(_) if graph.is_some() => Err(Error::Model(
+                "the `graph` option is for context binaries and TFLite signatures, not ONNX".into(),
+            )),
+            Model::Onnx(model) if path.is_none() && model.has_external_data()? => {
+                Err(Error::Model(
+                    "the model keeps its weights in other files; pass its path, not its bytes"
+                        .into(),
+                ))
+            }
+            Model::Onnx(model) if model.is_precompiled() => {
+                let folder = path.as_deref().and_then(Path::parent);
+                precompiled::assemble(
+                    &model,
+                    folder,
+                    wanted.qnn_unit()?,
+                    options.threads,
+                    libraries,
+                )
+            }
+            Model::Onnx(model) => {
+                wanted.require_cpu(libraries)?;
+                Ok(Self::new(CPU, load_onnx(*model, path.as_deref(), options, libraries)?))
+            }
+        }
+    }
+
+    pub fn signature(&self) -> Signature {
+        Signature::new(self.executable.inputs(), self.executable.outputs())
+    }
+
+    /// The inputs must have passed the signature's checks.
+    pub fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+        let outputs = self.executable.execute(inputs, load);
+        outputs.or_else(|error| zero_rows::answer(&*self.executable, inputs, load).ok_or(error))
+    }
+}
+
+fn load_onnx(
+    model: onnx::Model,
+    path: Option<&Path>,
+    options: &Options,
+    libraries: &Libraries,
+) -> Result<onnxruntime::Onnx> {
+    let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
+    let load = |source| onnxruntime::Onnx::load(engine, source, options.threads);
+    match path {
+        Some(path) => {
+            // The engine reads the file itself; our copy would only raise the peak.
+            drop(model);
+            load(onnxruntime::Source::File(path))
+        }
+        None => load(onnxruntime::Source::Bytes { model: &model.bytes, folder: None }),
+    }
+}
+
+/// Read rather than mapped: a mapped file that someone truncates kills the process.
+fn read_file(path: &Path) -> Result<Bytes> {
+    let failed = |error| Error::file(path, &error);
+    if !path.metadata().map_err(failed)?.is_file() {
+        return Err(Error::Model(format!(
+            "{path:?} is a folder, pipe or device, not a model file"
+        )));
+    }
+    Ok(std::fs::read(path).map_err(failed)?.into())
+}

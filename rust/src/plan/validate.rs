@@ -1,0 +1,93 @@
+//! The checks that inputs pass before they are queued: the only ones, since drivers make none.
+
+use std::collections::BTreeMap;
+
+use crate::error::{Error, Result};
+use crate::tensor::{DType, Dim, Kind, TensorSpec, show_shape};
+
+/// Names that exporters give to dimensions that have nothing to do with each other.
+const PLACEHOLDERS: [&str; 7] = ["?", "*", "-1", "none", "unk", "unknown", "dynamic"];
+
+pub struct Signature {
+    pub inputs: Vec<TensorSpec>,
+    pub outputs: Vec<TensorSpec>,
+    /// For each dimension name that several inputs have, its (input, axis) places.
+    shared_dims: Vec<(String, Vec<(usize, usize)>)>,
+}
+
+impl Signature {
+    pub fn new(inputs: &[TensorSpec], outputs: &[TensorSpec]) -> Self {
+        let mut places: BTreeMap<String, Vec<(usize, usize)>> = BTreeMap::new();
+        for (input, spec) in inputs.iter().enumerate() {
+            for (axis, dim) in spec.shape.iter().flatten().enumerate() {
+                if let Dim::Named(name) = dim {
+                    places.entry(name.clone()).or_default().push((input, axis));
+                }
+            }
+        }
+        // A name that one input has twice, as for height and width, is a placeholder as well.
+        places.retain(|name, places| {
+            places.len() > 1
+                && places.windows(2).all(|pair| pair[0].0 != pair[1].0)
+                && !PLACEHOLDERS.contains(&name.to_lowercase().as_str())
+        });
+        let shared_dims = places.into_iter().collect();
+        Self { inputs: inputs.to_vec(), outputs: outputs.to_vec(), shared_dims }
+    }
+
+    /// Floats convert to floats, and integers to integers that are not quantized.
+    pub fn check_dtype(&self, input: usize, given: DType) -> Result<()> {
+        let TensorSpec { name, dtype, quantization, .. } = &self.inputs[input];
+        let floats = given.kind() == Kind::Float && dtype.kind() == Kind::Float;
+        let integers = given.is_integer() && dtype.is_integer() && quantization.is_none();
+        if given == *dtype || floats || integers {
+            return Ok(());
+        }
+        Err(Error::Input(match quantization {
+            Some(_) => format!(
+                "input {name:?} takes quantized {dtype}, not {given}; convert real values with \
+                 session.inputs[{input}].quantize(x), or raw ones with x.astype(\"{dtype}\")"
+            ),
+            None => format!(
+                "input {name:?} takes {dtype}, not {given}; scale it as the model expects and \
+                 convert it with x.astype(\"{dtype}\")"
+            ),
+        }))
+    }
+
+    pub fn check_shape(&self, input: usize, given: &[usize]) -> Result<()> {
+        let TensorSpec { name, shape: Some(dims), .. } = &self.inputs[input] else { return Ok(()) };
+        let fits = |dims: &[Dim]| {
+            dims.len() == given.len()
+                && dims
+                    .iter()
+                    .zip(given)
+                    .all(|(dim, &size)| dim.size().is_none_or(|fixed| fixed == size))
+        };
+        if fits(dims) {
+            return Ok(());
+        }
+        let lacks_batch = dims
+            .split_first()
+            .is_some_and(|(batch, rest)| batch.size().unwrap_or(1) == 1 && fits(rest));
+        let advice = if lacks_batch { "; add the batch axis with x[None]" } else { "" };
+        let (dims, given) = (show_shape(dims), show_shape(given));
+        Err(Error::Input(format!("input {name:?} takes shape {dims}, not {given}{advice}")))
+    }
+
+    /// Dimensions of one name have one size. Each shape must have passed `check_shape`.
+    pub fn check_agreement<'a>(&self, shape_of: impl Fn(usize) -> &'a [usize]) -> Result<()> {
+        let size = |&(input, axis): &(usize, usize)| shape_of(input)[axis];
+        for (name, places) in &self.shared_dims {
+            if let Some(other) = places.iter().find(|place| size(place) != size(&places[0])) {
+                let describe =
+                    |place| format!("{} in input {:?}", size(place), self.inputs[place.0].name);
+                let (first, other) = (describe(&places[0]), describe(other));
+                return Err(Error::Input(format!(
+                    "dimension {name:?} is {first} but {other}; the model declares them equal"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

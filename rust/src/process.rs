@@ -1,0 +1,42 @@
+//! State that belongs to one process: a forked child has none of its parent's threads.
+
+use std::num::NonZero;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static GENERATION: AtomicUsize = AtomicUsize::new(0);
+
+/// How many forks lie between the process that imported us and this one.
+pub fn generation() -> usize {
+    GENERATION.load(Relaxed)
+}
+
+/// Called in the child, right after a fork.
+pub fn forked() {
+    GENERATION.fetch_add(1, Relaxed);
+}
+
+/// The cores that this process may use, within its affinity mask and CPU quota.
+pub fn cores() -> usize {
+    static CORES: PerProcess<OnceLock<usize>> = PerProcess::new();
+    *CORES.get().get_or_init(|| std::thread::available_parallelism().map_or(1, NonZero::get))
+}
+
+/// A static that starts afresh in a forked child, where the parent's may be locked for ever.
+pub struct PerProcess<T> {
+    value: OnceLock<T>,
+    in_child: OnceLock<Box<Self>>,
+}
+
+impl<T: Default> PerProcess<T> {
+    #[expect(clippy::new_without_default, reason = "only ever a static")]
+    pub const fn new() -> Self {
+        Self { value: OnceLock::new(), in_child: OnceLock::new() }
+    }
+
+    pub fn get(&self) -> &T {
+        let own = (0..generation())
+            .fold(self, |parent, _| parent.in_child.get_or_init(|| Box::new(Self::new())));
+        own.value.get_or_init(T::default)
+    }
+}

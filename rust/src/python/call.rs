@@ -1,0 +1,133 @@
+//! Work in progress on another thread, as Python holds it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use super::errors::forward_logs;
+use super::outputs::Outputs;
+use super::session::{Session, deadline_in};
+use crate::backends::Device;
+use crate::error::Error;
+use crate::plan::Absence;
+use crate::scheduler::{BRIEF, Lane, Promise, Request, Signal};
+
+/// How long Ctrl-C may go unnoticed by a blocking wait.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+pub enum Work {
+    Run(Arc<Request>, Arc<Outputs>),
+    Compile(Arc<Promise<Lane>>),
+    Discover(Arc<Promise<(Vec<Device>, Vec<Absence>)>>),
+    Close(Arc<Lane>),
+}
+
+#[pyclass(frozen, module = "npuasync._core")]
+pub struct Call {
+    work: Work,
+    value: PyOnceLock<Py<PyAny>>,
+}
+
+impl Call {
+    pub fn new(work: Work) -> Self {
+        Self { work, value: PyOnceLock::new() }
+    }
+
+    pub fn signal(&self) -> &Signal {
+        match &self.work {
+            Work::Run(request, _) => request.promise.signal(),
+            Work::Compile(promise) => promise.signal(),
+            Work::Discover(promise) => promise.signal(),
+            Work::Close(lane) => lane.freed.signal(),
+        }
+    }
+
+    /// How long the run should take, if that is less than it takes to sleep and wake.
+    pub fn brief_run_time(&self) -> Option<Duration> {
+        let Work::Run(request, _) = &self.work else { return None };
+        request.expected_run_time().filter(|&expected| expected < BRIEF)
+    }
+
+    fn convert(&self, py: Python) -> PyResult<Py<PyAny>> {
+        fn taken<T>(promise: &Promise<T>) -> Result<T, Error> {
+            promise.take().unwrap_or(Err(Error::Cancelled))
+        }
+        match &self.work {
+            Work::Run(request, outputs) => {
+                outputs.to_dict(py, taken(&request.promise)?)?.into_py_any(py)
+            }
+            Work::Compile(promise) => Session::new(py, taken(promise)?)?.into_py_any(py),
+            Work::Discover(promise) => {
+                let (devices, absent) = taken(promise)?;
+                let device =
+                    |d: Device| (d.id, d.backend, d.name, d.is_hardware, d.library, d.version);
+                let absent: Vec<_> =
+                    absent.into_iter().map(|absence| (absence.id, absence.reason)).collect();
+                (devices.into_iter().map(device).collect::<Vec<_>>(), absent).into_py_any(py)
+            }
+            Work::Close(_) => Ok(py.None()),
+        }
+    }
+}
+
+#[pymethods]
+impl Call {
+    pub fn done(&self) -> bool {
+        self.signal().is_settled()
+    }
+
+    fn cancelled(&self) -> bool {
+        matches!(&self.work, Work::Run(request, _) if request.promise.is_cancelled())
+    }
+
+    /// Gives the work up, and tells whether that decided its outcome.
+    pub fn cancel(&self) -> bool {
+        match &self.work {
+            Work::Run(request, _) => request.abort(Error::Cancelled),
+            Work::Compile(promise) => {
+                let in_time = promise.settle(Err(Error::Cancelled));
+                // A lane that was ready but not yet collected is freed as well.
+                drop(promise.take());
+                in_time
+            }
+            Work::Discover(promise) => promise.settle(Err(Error::Cancelled)),
+            Work::Close(lane) => {
+                lane.abort_queued();
+                false
+            }
+        }
+    }
+
+    /// The outcome of work that is done.
+    pub fn result(&self, py: Python) -> PyResult<Py<PyAny>> {
+        forward_logs(py)?;
+        Ok(self.value.get_or_try_init(py, || self.convert(py))?.clone_ref(py))
+    }
+
+    /// Blocks without the GIL until the work is done or `timeout` is over, and tells which.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<bool> {
+        let (deadline, signal) = (deadline_in(timeout)?, self.signal());
+        let mut imminent = self.brief_run_time().is_some();
+        while !signal.is_settled() {
+            let left =
+                deadline.map_or(SIGNAL_CHECK, |end| end.saturating_duration_since(Instant::now()));
+            if left.is_zero() {
+                return Ok(false);
+            }
+            py.detach(|| signal.wait(left.min(SIGNAL_CHECK), imminent));
+            py.check_signals()?;
+            imminent = false;
+        }
+        Ok(true)
+    }
+
+    /// Blocks for the outcome. An interrupt gives the work up.
+    fn join(&self, py: Python) -> PyResult<Py<PyAny>> {
+        self.wait(py, None).inspect_err(|_| _ = self.cancel())?;
+        self.result(py)
+    }
+}

@@ -1,0 +1,151 @@
+//! What a caller passes to `run` becomes checked inputs, in the model's order.
+
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
+
+use crate::error::Error;
+use crate::plan::Signature;
+use crate::scheduler::Input;
+use crate::tensor::{DType, Strided, TensorSpec, byte_len};
+
+/// Up to here a copy is cheaper than borrowing the array.
+const SMALL_BYTES: usize = 8 << 10;
+/// From here on a copy is worth letting other Python threads run.
+const LARGE_BYTES: usize = 256 << 10;
+
+/// With `copy`, nothing of the caller's is used after this returns.
+pub fn extract(
+    given: &Bound<PyAny>,
+    signature: &Signature,
+    names: &[Py<PyString>],
+    copy: bool,
+) -> PyResult<Vec<Input>> {
+    let convert = |index: usize, value: &Bound<PyAny>| convert(value, signature, index, copy);
+    let misfit = |problem: String| {
+        let names: Vec<&str> = signature.inputs.iter().map(|spec| spec.name.as_str()).collect();
+        PyErr::from(Error::Input(format!("{problem}; the model's inputs are {names:?}")))
+    };
+    let mut inputs = Vec::with_capacity(names.len());
+    if let Ok(tuple) = given.cast::<PyTuple>() {
+        if tuple.len() != names.len() {
+            let count = tuple.len();
+            return Err(misfit(format!(
+                "a tuple needs one item for each input, but has {count} (pass data as a list)"
+            )));
+        }
+        for (index, value) in tuple.iter().enumerate() {
+            inputs.push(convert(index, &value)?);
+        }
+    } else if let Some(dict) = as_dict(given)? {
+        for (index, name) in names.iter().enumerate() {
+            match dict.get_item(name)? {
+                Some(value) if dict.len() == names.len() => inputs.push(convert(index, &value)?),
+                _ => return Err(misfit(wrong_names(&dict, names)?)),
+            }
+        }
+        if dict.len() != names.len() {
+            return Err(misfit(wrong_names(&dict, names)?));
+        }
+    } else if names.len() == 1 {
+        inputs.push(convert(0, given)?);
+    } else {
+        return Err(misfit("pass a dict or a tuple, not a single value".into()));
+    }
+    signature.check_agreement(|index| inputs[index].shape())?;
+    Ok(inputs)
+}
+
+fn as_dict<'py>(given: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyDict>>> {
+    if let Ok(dict) = given.cast_exact::<PyDict>() {
+        return Ok(Some(dict.clone()));
+    }
+    // Arrays are ruled out first, as the test for a mapping is slow.
+    if given.is_instance_of::<PyUntypedArray>() {
+        return Ok(None);
+    }
+    let Ok(mapping) = given.cast::<PyMapping>() else { return Ok(None) };
+    let dict = PyDict::new(given.py());
+    dict.update(mapping)?;
+    Ok(Some(dict))
+}
+
+fn wrong_names(dict: &Bound<PyDict>, names: &[Py<PyString>]) -> PyResult<String> {
+    let (unknown, mut problems) = (dict.copy()?, Vec::new());
+    for name in names {
+        if unknown.del_item(name).is_err() {
+            problems.push(format!("input {} is missing", name.bind(dict.py()).repr()?));
+        }
+    }
+    for name in unknown.keys() {
+        problems.push(format!("input {} is unknown", name.repr()?));
+    }
+    Ok(problems.join(", "))
+}
+
+fn convert(
+    value: &Bound<PyAny>,
+    signature: &Signature,
+    index: usize,
+    copy: bool,
+) -> PyResult<Input> {
+    let spec = &signature.inputs[index];
+    let named = |error| match error {
+        Error::Input(text) => Error::Input(format!("input {:?}: {text}", spec.name)),
+        other => other,
+    };
+    let (array, dtype) = as_array(value, spec)?;
+    signature.check_dtype(index, dtype)?;
+    signature.check_shape(index, array.shape())?;
+    let bytes = byte_len(spec.dtype, array.shape()).map_err(named)?;
+    // Integers that may not fit are converted now, so that the error comes before queueing.
+    let copy = copy || bytes <= SMALL_BYTES || dtype.may_overflow(spec.dtype);
+    let swapped = array.dtype().is_native_byteorder() == Some(false);
+    let owner: Box<dyn Send + Sync> =
+        if copy { Box::new(()) } else { Box::new(array.clone().unbind()) };
+    // SAFETY: the array keeps its elements alive: through `owner`, or through `array` for a
+    // view that ends in this function. A worker that drops `owner` only queues the reference
+    // for PyO3 to release on a Python thread.
+    let view = unsafe {
+        let start = (*array.as_array_ptr()).fields.data.cast_const().cast();
+        Strided::new(start, (dtype, swapped), array.shape(), array.strides(), owner)
+    };
+    if !copy {
+        return Ok(Input::Borrowed(view, spec.dtype));
+    }
+    let pack = || view.pack(spec.dtype);
+    let packed = if bytes >= LARGE_BYTES { value.py().detach(pack) } else { pack() };
+    Ok(Input::Copied(packed.map_err(named)?))
+}
+
+/// Plain arrays are taken here; Python deals with everything else that users hold.
+fn as_array<'py>(
+    value: &Bound<'py, PyAny>,
+    spec: &TensorSpec,
+) -> PyResult<(Bound<'py, PyUntypedArray>, DType)> {
+    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let known = |value: &Bound<'py, PyAny>| {
+        let array = value.cast_exact::<PyUntypedArray>().ok()?;
+        let descriptor = array.dtype();
+        let (kind, size) = (descriptor.kind(), descriptor.itemsize());
+        let dtype =
+            DType::all().find(|dtype| dtype.kind() as u8 == kind && dtype.size() == size)?;
+        // Numbers from 256 on are other packages' types, which may claim a kind of numpy's.
+        (descriptor.num() < 256).then(|| (array.clone(), dtype))
+    };
+    if let Some(found) = known(value) {
+        return Ok(found);
+    }
+    let as_array = AS_ARRAY.import(value.py(), "npuasync._arrays", "as_array")?;
+    let array = as_array.call1((value, &spec.name, spec.dtype.name()))?;
+    match known(&array) {
+        Some(found) => Ok(found),
+        None => {
+            let (name, wanted, given) = (&spec.name, spec.dtype, array.getattr("dtype")?);
+            let advice = format!("convert it with numpy.asarray(x, \"{wanted}\")");
+            Err(Error::Input(format!("input {name:?} takes {wanted}, not {given}; {advice}"))
+                .into())
+        }
+    }
+}

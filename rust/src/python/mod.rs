@@ -1,0 +1,35 @@
+//! The extension module `npuasync._core`: conversion and completion, and nothing else.
+
+mod call;
+mod errors;
+mod exit;
+mod inputs;
+mod mailbox;
+mod outputs;
+mod port;
+mod session;
+mod waiter;
+
+#[pyo3::pymodule(name = "_core", gil_used = true)]
+mod extension {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::{
+        call::Call,
+        port::Port,
+        session::{Session, compile, discover},
+    };
+
+    /// For `os.register_at_fork`.
+    #[pyfunction]
+    fn forked() {
+        crate::process::forked();
+    }
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        super::exit::register();
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

@@ -1,0 +1,132 @@
+//! A session's handle on its device's queue.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::queue::{Job, LaneId, Queue};
+use super::{Input, Promise, Request, background, deadlines};
+use crate::error::{Error, Result};
+use crate::plan::{CPU, Plan, Signature};
+use crate::process::{cores, generation};
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub max_queue: usize,
+    /// Concurrent runs, where the caller chose them.
+    pub workers: Option<usize>,
+    pub threads: Option<usize>,
+}
+
+/// What a request does at a full queue.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Overflow {
+    Wait,
+    Reject,
+}
+
+pub struct Lane {
+    pub device: &'static str,
+    pub signature: Signature,
+    /// Settled once the lane is closed and every handle of its model is freed.
+    pub freed: Arc<Promise<()>>,
+    queue: &'static Queue,
+    id: LaneId,
+    generation: usize,
+}
+
+/// Shared by a lane and its running requests. The last of them has the plan freed, on a thread
+/// of its own, as that can take long.
+pub(super) struct Loaded {
+    plan: Option<Plan>,
+    freed: Arc<Promise<()>>,
+}
+
+impl Loaded {
+    pub fn plan(&self) -> &Plan {
+        self.plan.as_ref().expect("taken only on drop")
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        let plan = self.plan.take();
+        background::run(&self.freed, move || {
+            drop(plan);
+            Ok(())
+        });
+    }
+}
+
+impl Lane {
+    pub fn open(plan: Plan, limits: Limits) -> Self {
+        let (device, signature) = (plan.device, plan.signature());
+        // An accelerator runs one graph at a time; more workers would only queue in its driver.
+        let capacity = if device == CPU { cores() } else { 1 };
+        let workers = limits.workers.unwrap_or((capacity / limits.threads.unwrap_or(1)).max(1));
+        let freed = Arc::<Promise<()>>::default();
+        let queue = Queue::of(device, capacity);
+        let id = queue.open(
+            Loaded { plan: Some(plan), freed: freed.clone() },
+            workers,
+            limits.max_queue,
+        );
+        Self { device, signature, freed, queue, id, generation: generation() }
+    }
+
+    /// Queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
+    /// a request that may wait keeps its turn behind the others.
+    pub fn submit(
+        &self,
+        inputs: Vec<Input>,
+        deadline: Option<Instant>,
+        overflow: Overflow,
+    ) -> Result<Arc<Request>> {
+        if self.is_inherited() {
+            return Err(Error::Closed(
+                "the session was inherited through fork; compile it in this process",
+            ));
+        }
+        let request = Arc::new(Request {
+            promise: Promise::default(),
+            queue: self.queue,
+            deadline,
+            admission: OnceLock::new(),
+        });
+        self.queue.admit(self.id, Job { request: request.clone(), inputs }, overflow)?;
+        if let Some(Err(error)) = deadline.map(|deadline| deadlines::watch(&request, deadline)) {
+            request.abort(error);
+        }
+        Ok(request)
+    }
+
+    /// Refuses further requests, and frees the model once the accepted ones have ended.
+    pub fn close(&self) {
+        if self.is_inherited() {
+            // The handles are the parent's to free.
+            self.freed.settle(Ok(()));
+        } else {
+            self.queue.close(self.id);
+        }
+    }
+
+    /// Ends the requests that have not started.
+    pub fn abort_queued(&self) {
+        if !self.is_inherited() {
+            for job in self.queue.withdraw_all(self.id) {
+                job.request
+                    .promise
+                    .settle(Err(Error::Closed("the session was closed before the request ran")));
+            }
+        }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.generation != generation()
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,35 @@
+//! The path of a request: queues, deadlines and workers. It knows no vendor and no Python.
+//!
+//! Each device has one queue and one set of workers. A session is a lane in that queue.
+
+pub mod background;
+mod deadlines;
+mod lane;
+mod promise;
+mod queue;
+mod request;
+mod spin;
+mod worker;
+
+use std::time::{Duration, Instant};
+
+pub use lane::{Lane, Limits, Overflow};
+pub use promise::{Promise, Signal};
+pub use request::{Input, Request};
+pub use spin::{BRIEF, Backoff};
+
+/// For the end of the process: starts no more requests, and gives those in a driver, and any
+/// compile, `patience` to return. Tells whether they all did.
+pub fn wind_down(patience: Duration) -> bool {
+    let give_up = Instant::now() + patience;
+    while queue::stop_all() || background::is_busy() {
+        if Instant::now() > give_up {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,226 @@
+//! A device's waiting requests, lane by lane, and the choice of the next one to run.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::lane::{Loaded, Overflow};
+use super::worker::Crew;
+use super::{Input, Request};
+use crate::backends::Load;
+use crate::error::{Error, Result};
+use crate::process::PerProcess;
+
+/// Stands in for the run time of a model that has not run yet.
+const UNKNOWN_RUN_TIME: Duration = Duration::from_millis(1);
+
+pub type LaneId = u64;
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    lane: LaneId,
+    turn: u64,
+}
+
+pub struct Job {
+    pub request: Arc<Request>,
+    pub inputs: Vec<Input>,
+}
+
+/// A job that a worker has taken.
+pub struct Task {
+    pub job: Job,
+    pub model: Arc<Loaded>,
+    pub lane: LaneId,
+    pub load: Load,
+}
+
+pub struct Queue {
+    pub(super) state: Mutex<State>,
+    /// Whether `ready` has a lane, for workers that spin without the lock.
+    pub(super) has_work: AtomicBool,
+    /// Workers that the device keeps busy, unless a lane asks for more.
+    capacity: usize,
+}
+
+#[derive(Default)]
+pub struct State {
+    lanes: BTreeMap<LaneId, LaneState>,
+    /// The lanes that have a job and room to run it. They take turns.
+    ready: VecDeque<LaneId>,
+    next_number: u64,
+    stopped: bool,
+    pub crew: Crew,
+}
+
+struct LaneState {
+    model: Arc<Loaded>,
+    jobs: BTreeMap<u64, Job>,
+    running: usize,
+    workers: usize,
+    max_queue: usize,
+    closing: bool,
+    /// A moving average; `None` before the first run.
+    run_time: Option<Duration>,
+}
+
+static QUEUES: PerProcess<Mutex<BTreeMap<&'static str, &'static Queue>>> = PerProcess::new();
+
+/// Stops every queue for good. Tells whether a request is still running.
+pub fn stop_all() -> bool {
+    let stop = |queue: &&Queue| {
+        let mut state = queue.state.lock();
+        state.stopped = true;
+        state.crew.running
+    };
+    QUEUES.get().lock().values().map(stop).sum::<usize>() > 0
+}
+
+impl LaneState {
+    fn is_ready(&self) -> bool {
+        !self.jobs.is_empty() && self.running < self.workers
+    }
+
+    fn expected(&self) -> Duration {
+        self.run_time.unwrap_or(UNKNOWN_RUN_TIME)
+    }
+}
+
+impl Queue {
+    pub fn of(device: &'static str, capacity: usize) -> &'static Self {
+        let create = || {
+            &*Box::leak(Box::new(Self {
+                state: Mutex::default(),
+                has_work: false.into(),
+                capacity,
+            }))
+        };
+        QUEUES.get().lock().entry(device).or_insert_with(create)
+    }
+
+    pub(super) fn open(&self, model: Loaded, workers: usize, max_queue: usize) -> LaneId {
+        let mut state = self.state.lock();
+        let id = state.number();
+        let (model, jobs) = (Arc::new(model), BTreeMap::new());
+        let lane = LaneState {
+            model,
+            jobs,
+            running: 0,
+            workers,
+            max_queue,
+            closing: false,
+            run_time: None,
+        };
+        state.lanes.insert(id, lane);
+        self.resize_crew(&mut state);
+        id
+    }
+
+    pub fn admit(&'static self, id: LaneId, job: Job, overflow: Overflow) -> Result<()> {
+        let mut state = self.state.lock();
+        let place = Place { lane: id, turn: state.number() };
+        let admit = |lane: &mut LaneState| {
+            if lane.closing {
+                return None;
+            }
+            if overflow == Overflow::Reject && lane.jobs.len() >= lane.max_queue {
+                return Some(Err(Error::Overloaded { limit: lane.max_queue }));
+            }
+            job.request.admission.get_or_init(|| (place, lane.expected()));
+            lane.jobs.insert(place.turn, job);
+            Some(Ok(()))
+        };
+        self.update(&mut state, id, admit)
+            .flatten()
+            .unwrap_or(Err(Error::Closed("the session is closed")))?;
+        self.staff(state).inspect_err(|_| self.withdraw(place))
+    }
+
+    pub fn withdraw(&self, place: Place) {
+        let _job =
+            self.update(&mut self.state.lock(), place.lane, |lane| lane.jobs.remove(&place.turn));
+    }
+
+    pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Job> {
+        let jobs = self.update(&mut self.state.lock(), id, |lane| std::mem::take(&mut lane.jobs));
+        jobs.unwrap_or_default().into_values()
+    }
+
+    pub fn close(&self, id: LaneId) {
+        self.update(&mut self.state.lock(), id, |lane| lane.closing = true);
+    }
+
+    pub(super) fn take(&self, state: &mut State) -> Option<Task> {
+        let id = *state.ready.front().filter(|_| !state.stopped)?;
+        let (job, model, expected) = self.update(state, id, |lane| {
+            lane.running += 1;
+            let (_, job) = lane.jobs.pop_first().expect("a ready lane has a job");
+            (job, lane.model.clone(), lane.expected())
+        })?;
+        if state.ready.front() == Some(&id) {
+            state.ready.rotate_left(1);
+        }
+        let crowded = state.crew.running > 0 || !state.ready.is_empty();
+        Some(Task { job, model, lane: id, load: Load { crowded, expected } })
+    }
+
+    /// `run_time` is `None` for a task that was not run, or failed.
+    pub(super) fn finish(&self, state: &mut State, id: LaneId, run_time: Option<Duration>) {
+        self.update(state, id, |lane| {
+            lane.running -= 1;
+            if let Some(latest) = run_time {
+                lane.run_time =
+                    Some(lane.run_time.map_or(latest, |average| (average * 3 + latest) / 4));
+            }
+        });
+    }
+
+    /// Gets a worker for the next job, if that is worth it.
+    pub(super) fn staff(&'static self, state: MutexGuard<State>) -> Result<()> {
+        let Some(lane) = state.ready.front().map(|id| &state.lanes[id]) else { return Ok(()) };
+        let waiting =
+            lane.expected().saturating_mul(lane.jobs.len().try_into().unwrap_or(u32::MAX));
+        self.summon(state, waiting)
+    }
+
+    /// Every change to a lane goes through here, which keeps `ready` true and retires the lane.
+    fn update<T>(
+        &self,
+        state: &mut State,
+        id: LaneId,
+        change: impl FnOnce(&mut LaneState) -> T,
+    ) -> Option<T> {
+        let lane = state.lanes.get_mut(&id)?;
+        let was_ready = lane.is_ready();
+        let result = change(lane);
+        if lane.is_ready() != was_ready {
+            if was_ready {
+                let position = state.ready.iter().position(|&other| other == id);
+                state.ready.remove(position.expect("a ready lane is listed"));
+            } else {
+                state.ready.push_back(id);
+            }
+            self.has_work.store(!state.ready.is_empty(), Relaxed);
+        }
+        if lane.closing && lane.jobs.is_empty() && lane.running == 0 {
+            state.lanes.remove(&id);
+            self.resize_crew(state);
+        }
+        Some(result)
+    }
+
+    fn resize_crew(&self, state: &mut State) {
+        let wanted = state.lanes.values().map(|lane| lane.workers.max(self.capacity));
+        state.crew.resize(wanted.max().unwrap_or(0));
+    }
+}
+
+impl State {
+    fn number(&mut self) -> u64 {
+        self.next_number += 1;
+        self.next_number
+    }
+}

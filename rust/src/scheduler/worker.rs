@@ -1,0 +1,165 @@
+//! A device's worker threads: started on demand, woken only when it pays, gone with its last lane.
+//!
+//! A worker is running a task, searching for one (spinning, or just woken), or idle. An idle
+//! worker first dozes: it looks at the queue after `DOZE` unasked. While one dozes, a short
+//! backlog is left to the workers that are awake; if that was misjudged, the cost is one `DOZE`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+
+use super::queue::{Queue, State, Task};
+use super::spin::Backoff;
+use super::{Input, background};
+use crate::error::{Error, Result, contain_panic};
+use crate::process::cores;
+use crate::tensor::Tensor;
+
+const DOZE: Duration = Duration::from_millis(1);
+/// With less work than this for each running worker, another would arrive too late to help.
+const WORTH_A_WORKER: Duration = Duration::from_micros(200);
+
+#[derive(Default)]
+pub struct Crew {
+    limit: usize,
+    threads: usize,
+    pub running: usize,
+    /// The expected run times of the running tasks, summed.
+    running_time: Duration,
+    searching: usize,
+    /// The last is woken first, as its caches are the warmest.
+    idle: Vec<Thread>,
+    dozing: usize,
+}
+
+impl Crew {
+    pub fn resize(&mut self, limit: usize) {
+        self.limit = limit;
+        if self.threads > limit {
+            self.searching += self.idle.len();
+            self.idle.drain(..).for_each(|thread| thread.unpark());
+        }
+    }
+}
+
+impl Queue {
+    /// Wakes or starts a worker for `waiting` worth of jobs. Fails only if the device has none.
+    pub(super) fn summon(
+        &'static self,
+        mut state: MutexGuard<State>,
+        waiting: Duration,
+    ) -> Result<()> {
+        let crew = &mut state.crew;
+        let can_wait =
+            crew.dozing > 0 && crew.running_time + waiting < WORTH_A_WORKER * crew.running as u32;
+        if crew.searching > 0 || can_wait {
+            return Ok(());
+        }
+        if let Some(thread) = crew.idle.pop() {
+            crew.searching += 1;
+            drop(state);
+            thread.unpark();
+        } else if crew.threads < crew.limit {
+            match background::spawn("npuasync-worker", || self.work()) {
+                Ok(()) => (crew.threads, crew.searching) = (crew.threads + 1, 1),
+                Err(error) if crew.threads == 0 => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn work(&'static self) {
+        let mut backoff = Backoff::default();
+        let mut next = self.search();
+        while let Some(Task { job, model, lane, load }) = next {
+            let (request, started) = (job.request, Instant::now());
+            let wanted = request.deadline.is_none_or(|deadline| started < deadline)
+                && !request.promise.signal().is_settled();
+            let mut inputs = job.inputs;
+            let outcome = if wanted {
+                contain_panic(|| execute(model.plan(), &mut inputs, load))
+            } else {
+                Err(Error::Timeout)
+            };
+            let run_time = outcome.is_ok().then(|| started.elapsed());
+            drop(inputs);
+
+            // Before the caller hears, so that its next request finds this worker searching.
+            let mut state = self.state.lock();
+            self.finish(&mut state, lane, run_time);
+            let crew = &mut state.crew;
+            (crew.running, crew.searching) = (crew.running - 1, crew.searching + 1);
+            crew.running_time -= load.expected;
+            let leaves_a_core = crew.running + crew.searching < cores();
+            let taken = self.start_task(state).ok();
+
+            request.promise.settle(outcome);
+            drop((request, model));
+            next = taken.or_else(|| {
+                if leaves_a_core {
+                    backoff.spin_until(|| self.has_work.load(Relaxed));
+                }
+                self.search()
+            });
+        }
+    }
+
+    /// Turns a searching worker into a running one, or gives the lock back.
+    fn start_task(
+        &'static self,
+        mut state: MutexGuard<'static, State>,
+    ) -> std::result::Result<Task, MutexGuard<'static, State>> {
+        let Some(task) = self.take(&mut state) else { return Err(state) };
+        let crew = &mut state.crew;
+        (crew.running, crew.searching) = (crew.running + 1, crew.searching - 1);
+        crew.running_time += task.load.expected;
+        self.staff(state).expect("the device has this worker");
+        Ok(task)
+    }
+
+    /// Waits for a task. `None` dismisses the worker.
+    fn search(&'static self) -> Option<Task> {
+        let mut state = self.state.lock();
+        let mut doze = true;
+        loop {
+            state = match self.start_task(state) {
+                Ok(task) => return Some(task),
+                Err(state) => state,
+            };
+            let crew = &mut state.crew;
+            crew.searching -= 1;
+            if crew.threads > crew.limit {
+                crew.threads -= 1;
+                return None;
+            }
+            let me = thread::current();
+            crew.idle.push(me.clone());
+            crew.dozing += usize::from(doze);
+            MutexGuard::unlocked(&mut state, || {
+                if doze { thread::park_timeout(DOZE) } else { thread::park() }
+            });
+            let crew = &mut state.crew;
+            crew.dozing -= usize::from(doze);
+            // Whoever summons a worker takes it off the list and counts it as searching.
+            let unsummoned = crew.idle.iter().position(|thread| thread.id() == me.id());
+            if let Some(position) = unsummoned {
+                crew.idle.remove(position);
+                crew.searching += 1;
+            }
+            doze = unsummoned.is_none();
+        }
+    }
+}
+
+fn execute(
+    plan: &crate::plan::Plan,
+    inputs: &mut [Input],
+    load: crate::backends::Load,
+) -> Result<Vec<Tensor>> {
+    let tensors: SmallVec<[_; 4]> = inputs.iter_mut().map(Input::pack).collect::<Result<_>>()?;
+    plan.execute(&tensors, load)
+}

@@ -1,0 +1,84 @@
+//! Host memory that any backend can use as it is.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::ptr::NonNull;
+
+use crate::error::{Error, Result};
+
+/// LiteRT refuses addresses that are less aligned.
+const ALIGNMENT: usize = 64;
+/// XNNPACK reads up to this far past the end of a tensor.
+const SLACK: usize = 64;
+
+pub struct Memory {
+    start: NonNull<u8>,
+    len: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Heap(NonNull<u8>, Layout),
+    Foreign { _handle: Box<dyn Send + Sync> },
+}
+
+// SAFETY: the bytes are reached only through this value, and written only through `&mut`.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Aligned memory with slack behind it, for the caller or a driver to fill.
+    pub fn allocate(len: usize) -> Result<Self> {
+        let exhausted = || Error::OutOfMemory { bytes: len };
+        // Aligning by hand keeps small blocks on malloc's per-thread path, which memalign skips.
+        let layout =
+            Layout::array::<u8>(len.saturating_add(ALIGNMENT + SLACK)).map_err(|_| exhausted())?;
+        // SAFETY: the layout is not empty.
+        let block = NonNull::new(unsafe { alloc(layout) }).ok_or_else(exhausted)?;
+        // SAFETY: the offset is below `ALIGNMENT`, for which the block has room.
+        let start = unsafe { block.add(block.align_offset(ALIGNMENT)) };
+        Ok(Self { start, len, owner: Owner::Heap(block, layout) })
+    }
+
+    /// # Safety
+    /// `handle` must keep `len` writable bytes at `start` alive, and nobody else may use them.
+    pub unsafe fn adopt(start: NonNull<u8>, len: usize, handle: Box<dyn Send + Sync>) -> Self {
+        Self { start, len, owner: Owner::Foreign { _handle: handle } }
+    }
+
+    #[expect(clippy::len_without_is_empty, reason = "no caller treats empty memory apart")]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: `len` bytes at `start` live as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(offset <= self.len && bytes.len() <= self.len - offset, "write out of bounds");
+        // SAFETY: the range was checked, and `&mut self` rules out an overlap.
+        unsafe {
+            self.as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        }
+    }
+
+    pub fn fill(&mut self, byte: u8) {
+        // SAFETY: `len` bytes at `start` are ours.
+        unsafe { self.as_mut_ptr().write_bytes(byte, self.len) }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Owner::Heap(block, layout) = self.owner {
+            // SAFETY: the block came from `alloc` with this layout.
+            unsafe { dealloc(block.as_ptr(), layout) }
+        }
+    }
+}

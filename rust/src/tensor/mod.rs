@@ -1,0 +1,79 @@
+//! Element types, shapes, quantization and the memory behind them.
+
+mod dtype;
+mod memory;
+mod spec;
+mod strided;
+
+pub use dtype::{DType, Kind};
+pub use memory::Memory;
+pub use spec::{Dim, Quantization, TensorSpec, show_shape};
+pub use strided::Strided;
+
+use crate::error::{Error, Result};
+
+pub type Shape = smallvec::SmallVec<[usize; 5]>;
+
+/// No tensor may be larger: a broadcast view can claim any size without holding it.
+const MAX_TENSOR_BYTES: u64 = 16 << 30;
+
+/// A packed, native-endian tensor that owns its memory.
+pub struct Tensor {
+    dtype: DType,
+    shape: Shape,
+    byte_len: usize,
+    memory: Memory,
+}
+
+/// A packed, native-endian tensor in memory that someone else owns.
+#[derive(Clone, Copy)]
+pub struct TensorRef<'a> {
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    pub bytes: &'a [u8],
+}
+
+pub fn byte_len(dtype: DType, shape: &[usize]) -> Result<usize> {
+    let bytes = shape.iter().fold(dtype.size(), |bytes, &dim| bytes.saturating_mul(dim));
+    if bytes as u64 > MAX_TENSOR_BYTES {
+        let (shape, limit) = (show_shape(shape), MAX_TENSOR_BYTES >> 30);
+        return Err(Error::Input(format!("{dtype} {shape} is over the limit of {limit} GiB")));
+    }
+    Ok(bytes)
+}
+
+impl Tensor {
+    /// A tensor over the start of `memory`, which the caller has filled.
+    pub fn new(dtype: DType, shape: &[usize], memory: Memory) -> Result<Self> {
+        let byte_len = byte_len(dtype, shape)?;
+        assert!(byte_len <= memory.len(), "a tensor must fit its memory");
+        Ok(Self { dtype, shape: Shape::from_slice(shape), byte_len, memory })
+    }
+
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let mut memory = Memory::allocate(byte_len(dtype, shape)?)?;
+        memory.fill(0);
+        Self::new(dtype, shape, memory)
+    }
+
+    pub fn view(&self) -> TensorRef<'_> {
+        let bytes = &self.memory.bytes()[..self.byte_len];
+        TensorRef { dtype: self.dtype, shape: &self.shape, bytes }
+    }
+
+    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+        Self::new(self.dtype, shape, self.memory)
+    }
+
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.memory.as_mut_ptr()
+    }
+}
+
+impl TensorRef<'_> {
+    pub fn to_tensor(self) -> Result<Tensor> {
+        let mut memory = Memory::allocate(self.bytes.len())?;
+        memory.write(0, self.bytes);
+        Tensor::new(self.dtype, self.shape, memory)
+    }
+}

@@ -1,0 +1,93 @@
+//! The backend interface.
+
+use std::ffi::{CString, c_char};
+use std::sync::OnceLock;
+
+use crate::control::{count_handle, numbers};
+use crate::{Pointer, Provider, Status, intercept, member, real_backend};
+
+const HEADER_WORDS: usize = 5;
+const SLOTS: usize = 71;
+
+type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, Pointer);
+static LOG: OnceLock<LogCallback> = OnceLock::new();
+
+pub fn log_error(text: &str) {
+    let (format, mut empty_va_list) = (CString::new(text).unwrap(), [0u64; 4]);
+    // SAFETY: the format has no conversions, so the list is never read from.
+    LOG.get()
+        .inspect(|log| unsafe { log(format.as_ptr(), 1, 0, empty_va_list.as_mut_ptr().cast()) });
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn QnnInterface_getProviders(
+    list: *mut *const *const usize,
+    count: *mut u32,
+) -> Status {
+    let provider =
+        Provider::copy(&real_backend(), "QnnInterface_getProviders", HEADER_WORDS + SLOTS);
+    for (name, offset) in [("backend_id", 0), ("api_minor", 20)] {
+        if let claimed @ 1.. = numbers().get(name) {
+            // SAFETY: both are 32-bit members of the header.
+            unsafe { *member(provider.0.as_mut_ptr().cast(), offset) = claimed as u32 };
+        }
+    }
+    intercept!(provider[HEADER_WORDS + 1] = backendCreate(log: Pointer, config: Pointer, out: Pointer)
+        |forward| count_handle("backend", 1, forward()));
+    intercept!(provider[HEADER_WORDS + 8] = backendFree(backend: Pointer)
+        |forward| count_handle("backend", -1, forward()));
+    intercept!(provider[HEADER_WORDS + 13] = contextCreateFromBinary(
+        backend: Pointer, device: Pointer, config: Pointer, binary: Pointer, size: u64,
+        out: *mut usize, profile: Pointer
+    ) |forward| {
+        let status = forward();
+        if status == 0 {
+            numbers().set(&format!("handle.live.{}", *out), 1);
+        }
+        count_handle("context", 1, status)
+    });
+    intercept!(provider[HEADER_WORDS + 14] = contextFree(context: usize, profile: Pointer) |forward| {
+        numbers().set(&format!("handle.live.{context}"), 0);
+        let running = numbers().get(&format!("handle.running.{context}"));
+        check(running == 0);
+        count_handle("context", -1, forward())
+    });
+    intercept!(provider[HEADER_WORDS + 20] = graphRetrieve(context: usize, name: Pointer, out: *mut usize) |forward| {
+        let status = forward();
+        numbers().set(&format!("handle.context.{}", *out), context as i64);
+        status
+    });
+    intercept!(provider[HEADER_WORDS + 21] = graphExecute(
+        graph: usize, inputs: Pointer, input_count: u32, outputs: Pointer, output_count: u32,
+        profile: Pointer, signal: Pointer
+    ) |forward| {
+        let (data, size) = (*member::<*const u32>(inputs, 104), *member::<u32>(inputs, 112));
+        execute(graph, if size >= 4 { data.read_unaligned() } else { 0 }, forward)
+    });
+    intercept!(provider[HEADER_WORDS + 25] = logCreate(callback: LogCallback, level: u32, out: Pointer) |forward| {
+        LOG.get_or_init(|| callback);
+        count_handle("log", 1, forward())
+    });
+    intercept!(provider[HEADER_WORDS + 27] = logFree(log: Pointer) |forward| count_handle("log", -1, forward()));
+    intercept!(provider[HEADER_WORDS + 40] = deviceCreate(log: Pointer, config: Pointer, out: Pointer) |forward| forward());
+    // SAFETY: by the contract of `getProviders`.
+    unsafe { provider.offer(list, count) }
+}
+
+fn execute(graph: usize, first_word: u32, forward: impl FnOnce() -> Status) -> Status {
+    let mut state = numbers();
+    let context = state.get(&format!("handle.context.{graph}"));
+    let position = state.add("seen", 1) - 1;
+    state.set(&format!("seen.{position}"), first_word.into());
+    state.add(&format!("handle.running.{context}"), 1);
+    let live = state.get(&format!("handle.live.{context}")) == 1;
+    drop(state);
+    check(live);
+    let status = forward();
+    numbers().add(&format!("handle.running.{context}"), -1);
+    status
+}
+
+fn check(rule_holds: bool) {
+    numbers().add("violations", (!rule_holds).into());
+}
