@@ -30,7 +30,7 @@ format: $(VENV)/test.installed
 	$(BIN)/ruff format
 
 bench: develop $(VENV)/bench.installed
-	$(BIN)/python benches/run.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benches/run.py $(ARGS)
 
 develop: $(VENV)/build.installed
 	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --release

@@ -9,7 +9,7 @@ import contextvars
 import socket
 import sys
 import weakref
-from asyncio import AbstractEventLoop, _get_running_loop, current_task
+from asyncio import AbstractEventLoop, _get_running_loop
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -31,21 +31,27 @@ class Bridge(Protocol):
 
 
 # By the id of their asyncio loop or trio token. A loop keeps its bridge alive and the bridge
-# keeps the loop, so an id is never reused while its entry stands.
-_bridges: weakref.WeakValueDictionary[int, Bridge] = weakref.WeakValueDictionary()
+# keeps the loop, so an id is never reused while its bridge lives.
+_bridges: dict[int, weakref.ref[Bridge]] = {}
 
 
 def current_bridge() -> Bridge:
-    loop = _get_running_loop()
-    # In guest mode, trio's tasks run in callbacks of an asyncio loop.
-    if loop is None or (current_task(loop) is None and _in_trio()):
-        return _trio_bridge()
-    try:
-        return _bridges[id(loop)]
-    except KeyError:
-        # In an empty context, so that the loop does not keep this caller's variables for ever.
-        bridge = _bridges[id(loop)] = contextvars.Context().run(_connect_asyncio, loop)
+    """On the path of every request, hence no `WeakValueDictionary` and no helper calls."""
+    loop: Any = _get_running_loop()
+    # Trio may run inside an asyncio loop: in a notebook, or in guest mode.
+    sniffio = sys.modules.get("sniffio")
+    in_trio = sniffio is not None and sniffio.thread_local.name == "trio"
+    if in_trio:
+        loop = sys.modules["trio"].lowlevel.current_trio_token()
+    known = _bridges.get(id(loop))
+    if known is not None and (bridge := known()) is not None:
         return bridge
+    if loop is None:
+        raise RuntimeError("this needs a running asyncio or trio loop; threads have the sync forms")
+    # In an empty context, so that the loop does not keep this caller's variables for ever.
+    bridge = _TrioBridge(loop) if in_trio else contextvars.Context().run(_connect_asyncio, loop)
+    _bridges[id(loop)] = weakref.ref(bridge, partial(_bridges.pop, id(loop)))
+    return bridge
 
 
 def _open_port(loop: AbstractEventLoop | None) -> tuple[Port, socket.socket]:
@@ -106,26 +112,6 @@ class _ProactorBridge:
             if not self._port.watching:
                 return
             await self._loop.sock_recv(self._reader, 64)
-
-
-def _in_trio() -> bool:
-    if "trio" not in sys.modules:
-        return False
-    try:
-        sys.modules["trio"].lowlevel.current_task()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _trio_bridge() -> Bridge:
-    if not _in_trio():
-        raise RuntimeError("this needs a running asyncio or trio loop; threads have the sync forms")
-    token = sys.modules["trio"].lowlevel.current_trio_token()
-    bridge = _bridges.get(id(token))
-    if bridge is None:
-        bridge = _bridges[id(token)] = _TrioBridge(token)
-    return bridge
 
 
 class _TrioBridge:

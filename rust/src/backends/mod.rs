@@ -18,6 +18,8 @@ pub trait Executable: Send + Sync {
     fn inputs(&self) -> &[TensorSpec];
     fn outputs(&self) -> &[TensorSpec];
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>>;
+    /// Requests have stopped coming, so whatever spins in wait for the next may stop.
+    fn rest(&self) {}
 }
 
 /// What the scheduler knows as a run starts. A CPU engine chooses its threads by it.

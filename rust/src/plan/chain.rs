@@ -107,4 +107,8 @@ impl Executable for Chain {
         };
         self.outputs.iter().map(take).collect()
     }
+
+    fn rest(&self) {
+        self.links.iter().for_each(|link| link.executable.rest());
+    }
 }

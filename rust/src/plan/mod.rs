@@ -95,6 +95,10 @@ impl Plan {
         let outputs = self.executable.execute(inputs, load);
         outputs.or_else(|error| zero_rows::answer(&*self.executable, inputs, load).ok_or(error))
     }
+
+    pub fn rest(&self) {
+        self.executable.rest();
+    }
 }
 
 fn load_onnx(

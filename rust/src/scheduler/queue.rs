@@ -63,8 +63,8 @@ struct LaneState {
     workers: usize,
     max_queue: usize,
     closing: bool,
-    /// A moving average; `None` before the first run.
-    run_time: Option<Duration>,
+    /// Of the latest runs, newest first.
+    run_times: [Duration; 3],
 }
 
 static QUEUES: PerProcess<Mutex<BTreeMap<&'static str, &'static Queue>>> = PerProcess::new();
@@ -84,8 +84,10 @@ impl LaneState {
         !self.jobs.is_empty() && self.running < self.workers
     }
 
+    /// The median: a run during which its worker lost the core says nothing of the next.
     fn expected(&self) -> Duration {
-        self.run_time.unwrap_or(UNKNOWN_RUN_TIME)
+        let [a, b, c] = self.run_times;
+        a.clamp(b.min(c), b.max(c))
     }
 }
 
@@ -112,7 +114,7 @@ impl Queue {
             workers,
             max_queue,
             closing: false,
-            run_time: None,
+            run_times: [UNKNOWN_RUN_TIME; 3],
         };
         state.lanes.insert(id, lane);
         self.resize_crew(&mut state);
@@ -172,8 +174,7 @@ impl Queue {
         self.update(state, id, |lane| {
             lane.running -= 1;
             if let Some(latest) = run_time {
-                lane.run_time =
-                    Some(lane.run_time.map_or(latest, |average| (average * 3 + latest) / 4));
+                lane.run_times = [latest, lane.run_times[0], lane.run_times[1]];
             }
         });
     }

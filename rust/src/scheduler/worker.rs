@@ -5,16 +5,20 @@
 //! backlog is left to the workers that are awake; if that was misjudged, the cost is one `DOZE`.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
+use super::lane::Loaded;
 use super::queue::{Queue, State, Task};
 use super::spin::Backoff;
 use super::{Input, background};
+use crate::backends::Load;
 use crate::error::{Error, Result, contain_panic};
+use crate::plan::Plan;
 use crate::process::cores;
 use crate::tensor::Tensor;
 
@@ -74,7 +78,7 @@ impl Queue {
 
     fn work(&'static self) {
         let mut backoff = Backoff::default();
-        let mut next = self.search();
+        let mut next = self.search(Weak::new());
         while let Some(Task { job, model, lane, load }) = next {
             let (request, started) = (job.request, Instant::now());
             let wanted = request.deadline.is_none_or(|deadline| started < deadline)
@@ -98,12 +102,13 @@ impl Queue {
             let taken = self.start_task(state).ok();
 
             request.promise.settle(outcome);
+            let last_model = (taken.is_none()).then(|| Arc::downgrade(&model));
             drop((request, model));
             next = taken.or_else(|| {
                 if leaves_a_core {
                     backoff.spin_until(|| self.has_work.load(Relaxed));
                 }
-                self.search()
+                self.search(last_model?)
             });
         }
     }
@@ -122,7 +127,7 @@ impl Queue {
     }
 
     /// Waits for a task. `None` dismisses the worker.
-    fn search(&'static self) -> Option<Task> {
+    fn search(&'static self, mut last_model: Weak<Loaded>) -> Option<Task> {
         let mut state = self.state.lock();
         let mut doze = true;
         loop {
@@ -139,8 +144,17 @@ impl Queue {
             let me = thread::current();
             crew.idle.push(me.clone());
             crew.dozing += usize::from(doze);
+            let device_is_idle = crew.running == 0;
             MutexGuard::unlocked(&mut state, || {
-                if doze { thread::park_timeout(DOZE) } else { thread::park() }
+                if doze {
+                    return thread::park_timeout(DOZE);
+                }
+                if let Some(model) =
+                    std::mem::take(&mut last_model).upgrade().filter(|_| device_is_idle)
+                {
+                    model.plan().rest();
+                }
+                thread::park();
             });
             let crew = &mut state.crew;
             crew.dozing -= usize::from(doze);
@@ -155,11 +169,7 @@ impl Queue {
     }
 }
 
-fn execute(
-    plan: &crate::plan::Plan,
-    inputs: &mut [Input],
-    load: crate::backends::Load,
-) -> Result<Vec<Tensor>> {
+fn execute(plan: &Plan, inputs: &mut [Input], load: Load) -> Result<Vec<Tensor>> {
     let tensors: SmallVec<[_; 4]> = inputs.iter_mut().map(Input::pack).collect::<Result<_>>()?;
     plan.execute(&tensors, load)
 }

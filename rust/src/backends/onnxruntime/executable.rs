@@ -124,4 +124,10 @@ impl Executable for Onnx {
         }
         Ok(outputs)
     }
+
+    fn rest(&self) {
+        if self.uses_shared_pool {
+            self.engine.rest();
+        }
+    }
 }

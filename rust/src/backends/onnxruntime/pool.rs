@@ -1,9 +1,10 @@
-//! Takes the shared pool's threads out of play while workers fill the cores.
+//! Takes the shared pool's threads out of play while workers fill the cores, and at rest.
 //!
 //! A lone run is fastest when spread over all cores, and concurrent runs when each keeps to one.
 //! ONNX Runtime fixes a session's threads when it loads, and a second session would double the
 //! weights. But a run does by itself whatever a busy pool thread does not pick up, so it is
 //! enough to keep pool threads busy: each waits in the callback of a trivial `RunAsync`.
+//! That also ends their spinning, which would otherwise outlast each run by tens of milliseconds.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
@@ -12,7 +13,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use ort_sys::{OrtStatusPtr, OrtValue};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::handles::{Owned, Session, call};
 use super::{Engine, Source};
@@ -24,8 +25,6 @@ use crate::tensor::{DType, TensorRef};
 
 /// Shorter runs are too small for the engine to spread over threads.
 const SHORTEST_PARALLEL_RUN: Duration = Duration::from_micros(15);
-/// A held thread outstays the gaps between runs, and looks this often whether it is still wanted.
-const RECHECK: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Gate {
@@ -38,6 +37,8 @@ pub struct Gate {
 struct Counts {
     crowded_runs: usize,
     held_threads: usize,
+    /// Held threads leave while there are more than this.
+    wanted: usize,
 }
 
 /// Counts a crowded run until dropped.
@@ -63,21 +64,31 @@ impl Engine {
             return None;
         }
         let gate = self.pool.get();
-        if !load.crowded {
-            gate.opened.notify_all();
-            return None;
-        }
         let mut counts = gate.counts.lock();
-        counts.crowded_runs += 1;
-        if counts.held_threads < counts.crowded_runs.min(cores() - 1) {
+        counts.crowded_runs += usize::from(load.crowded);
+        // The margin keeps threads from coming and going with each run that starts or ends.
+        let wanted = counts.wanted.clamp(counts.crowded_runs, 2 * counts.crowded_runs);
+        self.hold(gate, counts, wanted);
+        load.crowded.then(|| Share(gate))
+    }
+
+    pub(super) fn rest(&'static self) {
+        let gate = self.pool.get();
+        self.hold(gate, gate.counts.lock(), usize::MAX);
+    }
+
+    fn hold(&'static self, gate: &Gate, mut counts: MutexGuard<Counts>, wanted: usize) {
+        counts.wanted = wanted.min(cores() - 1);
+        if counts.held_threads > counts.wanted {
+            gate.opened.notify_all();
+        }
+        for _ in counts.held_threads..counts.wanted {
             counts.held_threads += 1;
-            drop(counts);
             // Failing to hold a thread costs only speed.
-            if self.hold_a_thread(gate).is_err() {
-                gate.counts.lock().held_threads -= 1;
+            if MutexGuard::unlocked(&mut counts, || self.hold_a_thread(gate)).is_err() {
+                counts.held_threads -= 1;
             }
         }
-        Some(Share(gate))
     }
 
     fn hold_a_thread(&'static self, gate: &Gate) -> Result<()> {
@@ -132,8 +143,8 @@ unsafe extern "C" fn wait_at_gate(
     engine.api.check("RunAsync", status).ok();
     let gate = engine.pool.get();
     let mut counts = gate.counts.lock();
-    while !IS_CALLER.get() && counts.held_threads <= counts.crowded_runs {
-        gate.opened.wait_for(&mut counts, RECHECK);
+    while !IS_CALLER.get() && counts.held_threads <= counts.wanted {
+        gate.opened.wait(&mut counts);
     }
     counts.held_threads -= 1;
 }

@@ -1,0 +1,50 @@
+"""Times one contender on one workload, in this process, and prints the figures as JSON."""
+
+import asyncio
+import itertools
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from peers import contenders
+from workloads import WORKLOADS
+
+CALLERS = (1, 64)
+
+
+async def closed_loop(infer, requests, callers, seconds):
+    """Microseconds a request, with each caller sending its next as soon as it has an answer."""
+    source, count = itertools.cycle(requests), 0
+
+    async def call():
+        nonlocal count
+        while time.perf_counter() < end:
+            await infer(next(source))
+            count += 1
+
+    start = time.perf_counter()
+    end = start + seconds
+    await asyncio.gather(*(call() for _ in range(callers)))
+    return (time.perf_counter() - start) / count * 1e6
+
+
+async def main(name, contender, model, seconds):
+    workload, process = WORKLOADS[name], psutil.Process()
+    requests = workload.requests()
+    infer = contenders(workload.engine)[contender](Path(model))
+    figures = {}
+    for callers in CALLERS:
+        await closed_loop(infer, requests, min(callers, 8), float(seconds) / 3)
+        figures[callers] = await closed_loop(infer, requests, callers, float(seconds))
+    figures["memory"] = process.memory_info().rss / 2**20
+    print(json.dumps(figures), flush=True)
+    # Some peers hang or crash in their destructors.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
