@@ -7,9 +7,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from support import oracles
-
 import npuasync
+
+from support import oracles
 
 CORES = len(os.sched_getaffinity(0))
 # Workers and threads for each.

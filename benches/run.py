@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from measure import CALLERS
+
 from peers import contenders
 from workloads import WORKLOADS
 
@@ -41,7 +42,9 @@ def compare(name, model, options):
         print(f"  {contender:18}" + "".join(f"{figures[str(c)]:17.1f}" for c in CALLERS))
     ours = medians.pop("npuasync")
     if medians:
-        best = [min(figures[str(c)] for figures in medians.values()) / ours[str(c)] for c in CALLERS]
+        best = [
+            min(figures[str(c)] for figures in medians.values()) / ours[str(c)] for c in CALLERS
+        ]
         print(f"  {'against the best':18}" + "".join(f"{ratio:16.2f}x" for ratio in best))
     sys.stdout.flush()
 

@@ -1,0 +1,93 @@
+import asyncio
+import gc
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import npuasync
+
+from support import onnx_models, oracles
+from support.shim import Shim, until_sync
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+class LoopWithoutReaders(asyncio.SelectorEventLoop):
+    """Like Windows' default loop, it has socket calls but no `add_reader`."""
+
+    def add_reader(self, *_):
+        raise NotImplementedError
+
+
+LOOPS = {
+    "asyncio": "asyncio",
+    "uvloop": ("asyncio", {"use_uvloop": True}),
+    "no-readers": ("asyncio", {"loop_factory": LoopWithoutReaders}),
+    "trio": "trio",
+}
+
+
+@pytest.fixture(params=LOOPS.values(), ids=LOOPS)
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    package = importlib.util.find_spec("onnxruntime_qnn")
+    if package is None:
+        pytest.skip("Qualcomm's HTP emulator comes with onnxruntime-qnn, which is absent")
+    return Path(package.origin).with_name("libQnnHtp.so")
+
+
+@pytest.fixture(scope="session")
+def add_one_binaries(emulator, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("binaries")
+    models = {width: onnx_models.add_one(width) for width in (4, 8192)}
+    return {w: oracles.precompile(model, folder / f"add{w}.onnx") for w, model in models.items()}
+
+
+@pytest.fixture
+def add_one(add_one_binaries):
+    """A context binary for y = x + 1, on shape (1, 4)."""
+    return add_one_binaries[4]
+
+
+@pytest.fixture(scope="session")
+def shim_library(emulator, tmp_path_factory):
+    target = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[1] / "target"))
+    library = tmp_path_factory.mktemp("shim") / "libQnnHtp.so"
+    shutil.copy(target / "release" / "libqnn_shim.so", library)
+    library.with_name("libQnnSystem.so").symlink_to(library)
+    os.environ["QNN_SHIM_BACKEND"] = str(emulator)
+    return library
+
+
+@pytest.fixture
+def shim(shim_library, monkeypatch):
+    """QNN goes through the shim, and must end with no handle left and no rule broken."""
+    monkeypatch.setenv("NPUASYNC_QNN_LIBRARY", str(shim_library))
+    shim = Shim(shim_library)
+    yield shim
+    violations = shim["violations"]
+    shim.reset()
+    if shim["live.context"]:
+        gc.collect()
+    until_sync(lambda: shim["live.context"] == shim["live.system"] == 0)
+    assert violations == shim["violations"] == 0
+
+
+@pytest.fixture(scope="session")
+def mlp_bytes():
+    return onnx_models.mlp().SerializeToString()
+
+
+@pytest.fixture
+def mlp(mlp_bytes):
+    with npuasync.compile_sync(mlp_bytes) as session:
+        yield session

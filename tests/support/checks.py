@@ -1,0 +1,40 @@
+"""Assertions and helpers that several test files need."""
+
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from support.oracles import SHARED
+
+
+def assert_same(actual, expected):
+    """Bit for bit, with equal names, dtypes and shapes."""
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_array_equal(actual[name], array, err_msg=name, strict=True)
+
+
+def public_model(name):
+    path = SHARED / "models" / name
+    if not path.exists():
+        pytest.skip(f"the public model {path} is absent")
+    return path
+
+
+def row(number, width=4):
+    return np.full((1, width), number, np.float32)
+
+
+def python(source, *arguments, **options):
+    """Runs a script in a new interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
+
+
+def output_of(source, *arguments, **options):
+    done = python(source, *arguments, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout

@@ -1,0 +1,54 @@
+"""Drives `qnn-shim`; `drivers/qnn-shim/src/control.rs` lists its numbers."""
+
+import contextlib
+import ctypes
+import struct
+import time
+
+import anyio
+
+PATIENCE = 30
+
+
+class Shim:
+    def __init__(self, path):
+        self.path, self._library = path, ctypes.CDLL(path)
+        self._library.qnn_shim_get.restype = ctypes.c_int64
+
+    def __getitem__(self, name):
+        return self._library.qnn_shim_get(name.encode())
+
+    def __setitem__(self, name, value):
+        self._library.qnn_shim_set(name.encode(), ctypes.c_int64(value))
+
+    def reset(self):
+        self._library.qnn_shim_reset()
+
+    @contextlib.contextmanager
+    def holding(self, function="graphExecute"):
+        self[f"hold.{function}"] = 1
+        try:
+            yield
+        finally:
+            self[f"hold.{function}"] = 0
+
+    def seen(self):
+        """The first float of each execution's input."""
+        words = [self[f"seen.{i}"] for i in range(self["seen"])]
+        return list(struct.unpack(f"{len(words)}f", struct.pack(f"{len(words)}I", *words)))
+
+    async def entered(self, function="graphExecute", calls=1):
+        await until(lambda: self[f"inside.{function}"] == calls)
+
+
+async def until(condition):
+    with anyio.fail_after(PATIENCE):
+        while not condition():
+            await anyio.sleep(0.001)
+
+
+def until_sync(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
