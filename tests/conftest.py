@@ -46,16 +46,16 @@ def emulator():
 
 
 @pytest.fixture(scope="session")
-def add_one_binaries(emulator, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("binaries")
-    models = {width: onnx_models.add_one(width) for width in (4, 8192)}
-    return {w: oracles.precompile(model, folder / f"add{w}.onnx") for w, model in models.items()}
+def add_one(emulator, tmp_path_factory):
+    """A context binary for y = x + 1, on int32 (1, 4)."""
+    return oracles.precompile(onnx_models.add_one(), tmp_path_factory.getbasetemp() / "add4.onnx")
 
 
-@pytest.fixture
-def add_one(add_one_binaries):
-    """A context binary for y = x + 1, on shape (1, 4)."""
-    return add_one_binaries[4]
+@pytest.fixture(scope="session")
+def wide_add_one(emulator, tmp_path_factory):
+    """The same on float32 (1, 8192), an array that `run` uses in place."""
+    path = tmp_path_factory.getbasetemp() / "wide.onnx"
+    return oracles.precompile(onnx_models.add_one(8192, "float32"), path)
 
 
 @pytest.fixture(scope="session")

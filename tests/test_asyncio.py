@@ -12,7 +12,7 @@ from support.checks import assert_same, row
 
 pytestmark = pytest.mark.asyncio
 
-X = row(1, 64)
+X = [[1.0] * 64]
 
 
 async def test_tasks_gather_wait_for_and_task_groups(mlp):

@@ -148,8 +148,8 @@ def test_anything_else_is_an_error_that_names_the_input(given, dtype, message):
 def test_inputs_go_by_name_or_position():
     named = {"b": [1.0], "a": [3.0]}
     with subtract() as session:
-        for given in (named, collections.UserDict(named), types.MappingProxyType(named)):
-            assert session.run_sync(given)["y"] == [2]
+        for mapping in (named, collections.UserDict(named), types.MappingProxyType(named)):
+            assert session.run_sync(mapping)["y"] == [2]
         assert session.run_sync(([3.0], [1.0]))["y"] == [2]
 
 

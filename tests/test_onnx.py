@@ -92,10 +92,10 @@ def test_outputs_that_are_not_numeric_tensors(kind, words):
 
 def test_weights_listed_as_inputs_are_not_asked_for(caplog, capfd):
     model = onnx_models.add_one()
-    model.graph.input.append(value("one", [1, 4]))
+    model.graph.input.append(value("one", [1, 4], "int32"))
     with npuasync.compile_sync(model.SerializeToString()) as session:
         assert [spec.name for spec in session.inputs] == ["x"]
-        assert session.run_sync(np.zeros((1, 4)))["y"].tolist() == [[1] * 4]
+        assert session.run_sync([[0] * 4])["y"].tolist() == [[1] * 4]
     assert "onnxruntime: Initializer one appears in graph inputs" in caplog.text
     assert capfd.readouterr() == ("", "")
 

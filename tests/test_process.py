@@ -109,7 +109,7 @@ def test_ctrl_c_interrupts_run_sync(shim, add_one):
         shim.qnn_shim_set(b"hold.graphExecute", 0)
         print(session.run_sync([[1] * 4])["y"][0, 0])
     """
-    assert output_of(STUCK + script, add_one).split() == ["interrupted", "2.0"]
+    assert output_of(STUCK + script, add_one).split() == ["interrupted", "2"]
 
 
 def test_a_forked_child_gets_errors_or_answers_but_never_hangs(models):

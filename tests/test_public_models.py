@@ -1,4 +1,4 @@
-"""Real models give, bit for bit, what their reference engine gives."""
+"""Real models give what their reference engine gives."""
 
 import json
 
@@ -32,11 +32,12 @@ def from_photograph(photograph, dtype, shape):
     )
 
 
+@pytest.mark.parametrize("threads", [1, None])
 @pytest.mark.parametrize("entry", [pytest.param(e, id=e["file"]) for e in ENTRIES] or [ABSENT])
-def test_a_public_model_matches_its_engine(entry):
+def test_a_public_model_matches_its_engine(entry, threads):
     path = INDEX.with_name(entry["file"])
     reference = {"onnx": oracles.run_onnx, "tflite": oracles.run_tflite}[entry["format"]]
-    with npuasync.compile_sync(path) as session:
+    with npuasync.compile_sync(path, threads=threads) as session:
         requests = [
             {
                 spec.name: from_photograph(photograph, known["dtype"], known["shape"])
@@ -53,7 +54,8 @@ def test_a_public_model_matches_its_engine(entry):
         alone = [session.run_sync(inputs) for inputs in requests]
         together = [future.result() for future in [session.submit(r) for r in requests * 2]]
     for outputs, wanted in zip(alone + together, expected * 3, strict=True):
-        assert_same(outputs, wanted)
+        # The last bits of ONNX Runtime's own sums depend on its number of threads.
+        assert_same(outputs, wanted, 1e-5 if entry["format"] == "onnx" and not threads else 0)
     for spec, known in zip(session.outputs, entry["outputs"], strict=True):
         assert (spec.dtype, alone[0][spec.name].shape) == (known["dtype"], tuple(known["shape"]))
         if "scale" in known:
@@ -66,12 +68,13 @@ async def test_minilm_matches_onnx_runtime():
         path, vocabulary = oracles.minilm_file(), oracles.minilm_file("tokenizer.json")
     except OSError as error:
         pytest.skip(f"all-MiniLM-L6-v2 cannot be downloaded: {error}")
-    tokenizer, reference = Tokenizer.from_file(str(vocabulary)), oracles.onnx_session(path)
+    tokenizer = Tokenizer.from_file(str(vocabulary)).compile()
+    reference = oracles.onnx_session(path)
     sentences = ["A cat sleeps.", "The harbour froze over in January, for the first time in years."]
     async with await npuasync.compile(path) as session:
         for sentence in sentences:
             ids = np.array([[token for token in tokenizer.encode(sentence).ids if token]] * 2)
             inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-            assert_same(await session.run(inputs), oracles.run_session(reference, inputs))
+            assert_same(await session.run(inputs), oracles.run_session(reference, inputs), 1e-5)
         empty = await session.run({name: array[:0] for name, array in inputs.items()})
         assert empty["last_hidden_state"].shape == (0, ids.shape[1], 384)

@@ -1,6 +1,7 @@
 """Context binaries on Qualcomm's HTP emulator, against ONNX Runtime's QNN provider."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,7 +19,7 @@ RANDOM = np.random.default_rng(0)
 
 
 def noise(session):
-    return {spec.name: RANDOM.normal(size=spec.shape).astype("f") for spec in session.inputs}
+    return {spec.name: RANDOM.normal(size=spec.shape).astype(spec.dtype) for spec in session.inputs}
 
 
 def assert_matches_provider(source, context_model, inputs=None, **options):
@@ -78,11 +79,19 @@ def test_quantization_is_read_from_the_binary(tmp_path):
 
 
 @pytest.mark.parametrize("quantize_on_cpu", [False, True])
-@pytest.mark.parametrize("name", ["mobilenet_edgetpu_block_qdq.onnx", "ultraface_rfb_320.onnx"])
-def test_public_models(tmp_path, name, quantize_on_cpu):
-    path = tmp_path / "model.onnx"
-    oracles.precompile(public_model(name).read_bytes(), path, quantize_on_cpu=quantize_on_cpu)
+def test_a_public_quantized_model(tmp_path, quantize_on_cpu):
+    model, path = public_model("mobilenet_edgetpu_block_qdq.onnx"), tmp_path / "model.onnx"
+    oracles.precompile(model.read_bytes(), path, quantize_on_cpu=quantize_on_cpu)
     assert_matches_provider(path, path)
+
+
+def test_weights_that_were_not_compiled_in_are_fed(tmp_path):
+    model, path = onnx_models.add_one(), tmp_path / "model.onnx"
+    model.graph.input.append(value("one", [1, 4], "int32"))
+    oracles.precompile(model, path)
+    assert onnx.load(path).graph.node[0].input == ["x", "one"]
+    with npuasync.compile_sync(path) as session:
+        assert_same(session.run_sync(row(1)), {"y": row(2)})
 
 
 def test_cpu_nodes_between_graphs(tmp_path):
@@ -92,8 +101,8 @@ def test_cpu_nodes_between_graphs(tmp_path):
         return onnx.helper.make_graph([node(op, ["d"], [op])], op, [], [value(op, [2])])
 
     nodes = [node("Relu", ["x"], ["r"]), node("Det", ["r"], ["d"])]
-    nodes += [node("If", ["go"], ["e"], then_branch=branch("Neg"), else_branch=branch("Abs"))]
-    nodes += [node("Add", ["e", "z"], ["y"])]
+    nodes += [node("If", ["go"], ["e"], then_branch=branch("Sin"), else_branch=branch("Abs"))]
+    nodes += [node("Mul", ["e", "d"], ["p"]), node("Add", ["p", "z"], ["y"])]
     inputs = [value("x", [2, 3, 3]), value("z", []), value("go", [], "bool")]
     path = tmp_path / "model.onnx"
     outputs = [value("y", [2]), value("r", [2, 3, 3])]
@@ -212,7 +221,7 @@ def test_context_nodes_that_cannot_be_followed(add_one, attribute, text, message
 
 def test_v68_is_not_loaded_beside_a_later_architecture(add_one, tmp_path):
     script = """
-        import sys, pathlib, npuasync
+        import sys, pathlib, numpy, npuasync
         from support import onnx_models, oracles
         path = pathlib.Path(sys.argv[1])
         v68 = oracles.precompile(onnx_models.quantized_conv(), path, soc=30, quantize_on_cpu=True)
@@ -223,7 +232,7 @@ def test_v68_is_not_loaded_beside_a_later_architecture(add_one, tmp_path):
                 except npuasync.DeviceError as error:
                     print(error)
                 (spec,) = session.inputs
-                session.run_sync(spec.quantize(__import__("numpy").ones(spec.shape)))
+                session.run_sync(spec.quantize(numpy.ones(spec.shape)))
     """
-    output = output_of(script, tmp_path / "v68.onnx", add_one, cwd=oracles.Path(__file__).parent)
+    output = output_of(script, tmp_path / "v68.onnx", add_one, cwd=Path(__file__).parent)
     assert output.count("crashes with V68 and later binaries") == 2

@@ -85,10 +85,10 @@ async def test_deadlines_fire_while_the_device_is_stuck(shim, session):
     assert shim.seen() == [1, 3, 5]
 
 
-async def test_a_running_request_frees_its_caller_but_keeps_its_memory(shim, add_one_binaries):
-    held = [row(7, 8192)]
+async def test_a_running_request_frees_its_caller_but_keeps_its_memory(shim, wide_add_one):
+    held = [np.full((1, 8192), 7, "f")]
     array = weakref.ref(held[0])
-    async with await npuasync.compile(add_one_binaries[8192]) as session:
+    async with await npuasync.compile(wide_add_one) as session:
         with shim.holding():
             async with anyio.create_task_group() as group:
                 scope, outcomes = await started(group, lambda: session.run(held.pop()))
@@ -97,20 +97,23 @@ async def test_a_running_request_frees_its_caller_but_keeps_its_memory(shim, add
             assert outcomes == ["cancelled"]
             assert shim["inside.graphExecute"] == 1
             assert array() is not None
-        await until(lambda: array() is None)
-        assert shim.seen() == [7]
-        np.testing.assert_array_equal((await session.run(row(1, 8192)))["y"], row(2, 8192))
+        if not hasattr(anyio.lowlevel.current_token().native_token, "_npuasync_bridge"):
+            # A loop without readers listens only while it waits, so it lets go at the next call.
+            await until(lambda: array() is None)
+        await session.run(np.ones((1, 8192)))
+        assert array() is None
+        assert shim.seen() == np.float32([7, 1]).view("uint32").tolist()
 
 
-async def test_submit_takes_a_copy(shim, add_one_binaries):
-    frame, futures = row(0, 8192), []
-    async with await npuasync.compile(add_one_binaries[8192]) as session:
+async def test_submit_takes_a_copy(shim, wide_add_one):
+    frame, futures = np.zeros((1, 8192), "f"), []
+    async with await npuasync.compile(wide_add_one) as session:
         with shim.holding():
             for number in range(3):
                 frame[:] = number
                 futures.append(session.submit(frame))
             frame[:] = -1
-        assert [(await future)["y"][0, -1] for future in futures] == [1, 2, 3]
+        assert [(await future)["y"][0, -1] for future in futures] == pytest.approx([1, 2, 3])
 
 
 async def test_at_a_full_queue_callers_wait_their_turn(shim, session):
@@ -141,7 +144,7 @@ async def test_reject_refuses_exactly_the_request_past_the_limit(shim, add_one):
 
 async def test_bad_inputs_are_refused_before_queueing(shim, session):
     with shim.holding():
-        for bad in ({"z": row(1)}, row(1, 3), row(1).astype(np.uint8)):
+        for bad in ({"z": row(1)}, row(1, 3), row(1).astype(np.float32)):
             with pytest.raises(npuasync.InputError):
                 await session.run(bad)
     assert shim["calls.graphExecute"] == 0
@@ -206,7 +209,7 @@ async def test_a_stuck_accelerator_does_not_hold_up_the_cpu(shim, session, mlp):
     with shim.holding():
         session.submit(row(1))
         await shim.entered()
-        assert (await mlp.run(row(1, 64)))["y"].shape == (1, 10)
+        assert (await mlp.run(np.ones((1, 64))))["y"].shape == (1, 10)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import npuasync
 
 from support.checks import row
 
+X = [[1.0] * 64]
+
 
 def runners():
     return [lambda call: asyncio.run(call()), lambda call: uvloop.run(call()), trio.run]
@@ -37,11 +39,11 @@ def test_loops_and_threads_at_once(shim, add_one):
 
 
 def test_loops_in_turn_leave_no_descriptor(mlp):
-    expected = mlp.run_sync(row(1, 64))["y"].tolist()
+    expected = mlp.run_sync(X)["y"].tolist()
 
     def descriptors_after(rounds):
         for run in runners() * rounds:
-            assert run(lambda: mlp.run(row(1, 64)))["y"].tolist() == expected
+            assert run(lambda: mlp.run(X))["y"].tolist() == expected
         gc.collect()
         return psutil.Process().num_fds()
 
@@ -50,8 +52,8 @@ def test_loops_in_turn_leave_no_descriptor(mlp):
 
 def test_trio_inside_an_asyncio_task(mlp):
     async def notebook_cell():
-        await mlp.run(row(1, 64))
-        return trio.run(mlp.run, row(1, 64))
+        await mlp.run(X)
+        return trio.run(mlp.run, X)
 
     assert asyncio.run(notebook_cell())["y"].shape == (1, 10)
 
@@ -79,11 +81,11 @@ def test_run_sync_has_deadlines(shim, add_one):
 
 def test_a_task_that_exits_the_loop_loses_no_other_result(mlp):
     async def leave():
-        await mlp.run(row(1, 64))
+        await mlp.run(X)
         raise SystemExit
 
     loop = asyncio.new_event_loop()
-    tasks = [loop.create_task(call) for call in (leave(), *(mlp.run(row(1, 64)) for _ in "abc"))]
+    tasks = [loop.create_task(call) for call in (leave(), *(mlp.run(X) for _ in "abc"))]
     loop.call_soon(mlp.close)
     with pytest.raises(SystemExit):
         loop.run_forever()
@@ -94,4 +96,4 @@ def test_a_task_that_exits_the_loop_loses_no_other_result(mlp):
 
 def test_run_without_a_loop_names_the_way_out(mlp):
     with pytest.raises(RuntimeError, match="sync forms"):
-        mlp.run(row(1, 64)).send(None)
+        mlp.run(X).send(None)

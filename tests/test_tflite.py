@@ -93,7 +93,10 @@ def test_outputs_whose_size_depends_on_the_data():
         b.op("WHERE", [b.input(name, [2400], "bool")], [b.output(f"in_{name}", [None, 1], "int64")])
     limits = (3, 0, 9, -9, 1)
     masks = [{"a": X.ravel() > limit, "b": X.ravel() < limit} for limit in limits]
-    assert_runs_match(b.encode(), masks)
+    with npuasync.compile_sync(b.encode()) as session:
+        for mask in masks:
+            expected = {f"in_{name}": np.argwhere(mask[name]) for name in mask}
+            assert_same(session.run_sync(mask), expected)
 
 
 def test_outputs_that_are_inputs_constants_or_unnamed():
@@ -142,11 +145,12 @@ def test_an_input_that_ends_at_an_unreadable_page(name):
     path = public_model(name)
     with npuasync.compile_sync(path) as session:
         (spec,) = session.inputs
-    size, end = np.prod(spec.shape), 64 * mmap.PAGESIZE
+    shape = (1, *spec.shape[1:])
+    size, end = np.prod(shape), 64 * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), spec.dtype)
     guard = ctypes.c_void_p(pages.ctypes.data + end)
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    views = [pages[end - size - shift : end - shift].reshape(spec.shape) for shift in (0, 1)]
+    views = [pages[end - size - shift : end - shift].reshape(shape) for shift in (0, 1)]
     assert_runs_match(path, [{spec.name: view} for view in views])
 
 
@@ -193,7 +197,7 @@ def test_an_unknown_custom_operator_is_refused_at_compile(shape):
 def test_bad_parameters_are_refused_at_compile():
     b = Builder()
     b.op("RESHAPE", [b.input("x", [3]), b.constant(np.int32([2]))], [b.output("y", [2])])
-    with pytest.raises(npuasync.ModelError, match="num_input_elements != num_output_elements"):
+    with pytest.raises(npuasync.ModelError, match="failed to reshape"):
         npuasync.compile_sync(b.encode())
 
 

@@ -10,11 +10,14 @@ import pytest
 from support.oracles import SHARED
 
 
-def assert_same(actual, expected):
-    """Bit for bit, with equal names, dtypes and shapes."""
+def assert_same(actual, expected, tolerance=0):
+    """With equal names, dtypes and shapes; by default, exactly."""
     assert actual.keys() == expected.keys()
     for name, array in expected.items():
-        np.testing.assert_array_equal(actual[name], array, err_msg=name, strict=True)
+        if tolerance:
+            np.testing.assert_allclose(actual[name], array, tolerance, tolerance, strict=True)
+        else:
+            np.testing.assert_array_equal(actual[name], array, err_msg=name, strict=True)
 
 
 def public_model(name):
@@ -25,7 +28,7 @@ def public_model(name):
 
 
 def row(number, width=4):
-    return np.full((1, width), number, np.float32)
+    return np.full((1, width), number, np.int32)
 
 
 def python(source, *arguments, **options):
@@ -36,5 +39,5 @@ def python(source, *arguments, **options):
 
 def output_of(source, *arguments, **options):
     done = python(source, *arguments, **options)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done
     return done.stdout

@@ -42,9 +42,10 @@ def identity(dtype="float32", shape=None):
     return encoded([node("Identity", ["x"], ["y"])], ends[:1], ends[1:])
 
 
-def add_one(width=4):
-    weights = {"one": np.ones((1, width), "f")}
-    ends = [value(name, [1, width]) for name in "xy"]
+def add_one(width=4, dtype="int32"):
+    """By default on integers, which the HTP adds exactly."""
+    weights = {"one": np.ones((1, width), dtype)}
+    ends = [value(name, [1, width], dtype) for name in "xy"]
     return model([node("Add", ["x", "one"], ["y"])], ends[:1], ends[1:], weights)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import struct
 import time
 
 import anyio
@@ -33,9 +32,8 @@ class Shim:
             self[f"hold.{function}"] = 0
 
     def seen(self):
-        """The first float of each execution's input."""
-        words = [self[f"seen.{i}"] for i in range(self["seen"])]
-        return list(struct.unpack(f"{len(words)}f", struct.pack(f"{len(words)}I", *words)))
+        """The first number of each execution's input."""
+        return [self[f"seen.{i}"] for i in range(self["seen"])]
 
     async def entered(self, function="graphExecute", calls=1):
         await until(lambda: self[f"inside.{function}"] == calls)

@@ -109,6 +109,10 @@ impl Instance {
         };
         for (index, input) in inputs.iter().enumerate() {
             if *self.shapes[index] != *input.shape {
+                // LiteRT takes a size of zero, and XNNPACK then writes outside its buffers.
+                if input.shape.contains(&0) {
+                    return Err(unfit(Error::Input("LiteRT cannot resize to nothing".into())));
+                }
                 self.compiled.resize(index, &layout(input.shape)?).map_err(unfit)?;
                 self.shapes[index] = Shape::from_slice(input.shape);
             }

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 
 use super::sys::{self, Handle};
 use super::{BACKEND, Libraries, Unit, call, names, providers};
@@ -15,13 +16,15 @@ use crate::process;
 /// The emulator's own default, V68, is unlike current chips and crashes beside them.
 const EMULATED_CHIP: Chip = Chip { soc_model: 60, architecture: 73 };
 
+/// The generation of the process that first started a backend.
+static STARTED_IN: OnceLock<usize> = OnceLock::new();
+
 pub struct Driver {
     pub(super) api: &'static sys::Functions,
     pub(super) backend: Handle,
     pub(super) device_handle: Handle,
     pub(super) is_emulator: bool,
     pub device: Device,
-    generation: usize,
 }
 
 // SAFETY: QNN's handles may be used from any thread.
@@ -44,14 +47,20 @@ impl Driver {
             Unit::Gpu => &libraries.gpu,
             Unit::Cpu => &libraries.cpu,
         };
-        let start = |library| stdio::capture(BACKEND, || Self::start(library, libraries, unit));
-        let driver = STARTED.get_or_start(BACKEND, location, start)?;
-        if driver.generation != process::generation() {
+        if Self::is_inherited() {
             let advice = "QNN was started before this process was forked and would hang in it; \
                           use the `spawn` start method";
             return Err(Error::device(BACKEND, advice));
         }
-        Ok(driver)
+        STARTED.get_or_start(BACKEND, location, |library| {
+            STARTED_IN.get_or_init(process::generation);
+            stdio::capture(BACKEND, || Self::start(library, libraries, unit))
+        })
+    }
+
+    /// In a child forked after QNN started, its calls hang and its destructors crash.
+    pub fn is_inherited() -> bool {
+        STARTED_IN.get().is_some_and(|&generation| generation != process::generation())
     }
 
     fn start(library: Library, libraries: &Libraries, unit: Unit) -> Result<Self> {
@@ -108,14 +117,7 @@ impl Driver {
             // SAFETY: the build id is static.
             version: unsafe { c_text(build_id) },
         };
-        Ok(Self {
-            api,
-            backend,
-            device_handle,
-            is_emulator,
-            device,
-            generation: process::generation(),
-        })
+        Ok(Self { api, backend, device_handle, is_emulator, device })
     }
 }
 

@@ -68,6 +68,16 @@ impl Model {
                 stages.push(Stage::Cpu(CpuNodes { nodes: range, reads, outputs }));
             }
         }
+        // A weight that is also listed as an input is not compiled in, and has to be fed.
+        let mut fed: HashSet<&str> = self.output_names().collect();
+        let contexts = self.nodes.iter().filter(|node| is_context(node));
+        fed.extend(contexts.flat_map(|node| &node.input).map(String::as_str));
+        let weights = initializers(&self.graph)?.into_iter().map(|tensor| tensor.name);
+        let outputs: Vec<String> = weights.filter(|name| fed.contains(name.as_str())).collect();
+        if !outputs.is_empty() {
+            let reads = outputs.iter().cloned().collect();
+            stages.push(Stage::Cpu(CpuNodes { nodes: 0..0, reads, outputs }));
+        }
         stages.reverse();
         Ok(stages)
     }
