@@ -8,8 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
-
 from peers import contenders
 from workloads import WORKLOADS
 
@@ -33,14 +31,15 @@ async def closed_loop(infer, requests, callers, seconds):
 
 
 async def main(name, contender, model, seconds):
-    workload, process = WORKLOADS[name], psutil.Process()
+    workload = WORKLOADS[name]
     requests = workload.requests()
     infer = contenders(workload.engine)[contender](Path(model))
     figures = {}
     for callers in CALLERS:
         await closed_loop(infer, requests, min(callers, 8), float(seconds) / 3)
-        figures[callers] = await closed_loop(infer, requests, callers, float(seconds))
-    figures["memory"] = process.memory_info().rss / 2**20
+        figures[f"{callers} calling, us"] = await closed_loop(
+            infer, requests, callers, float(seconds)
+        )
     print(json.dumps(figures), flush=True)
     # Some peers hang or crash in their destructors.
     os._exit(0)

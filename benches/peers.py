@@ -7,6 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from ai_edge_litert.interpreter import Interpreter
+
 import npuasync
 
 from support import oracles
@@ -52,7 +54,7 @@ def litert_pool(workers, threads, model):
 
     def call(inputs):
         if not hasattr(own, "interpreter"):
-            own.interpreter = oracles.Interpreter(str(model), num_threads=threads)
+            own.interpreter = Interpreter(str(model), num_threads=threads)
             own.interpreter.allocate_tensors()
             own.inputs = [(d["index"], d["name"]) for d in own.interpreter.get_input_details()]
             own.outputs = [d["index"] for d in own.interpreter.get_output_details()]

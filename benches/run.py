@@ -2,67 +2,91 @@
 
 import argparse
 import json
+import pickle
 import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from measure import CALLERS
-
+import interfaces
 from peers import contenders
 from workloads import WORKLOADS
 
+PARTS = ("speed", "footprint", "interfaces")
 
-def measure(name, contender, model, seconds):
-    script = Path(__file__).with_name("measure.py")
-    command = [sys.executable, script, name, contender, model, str(seconds)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+
+def in_new_process(script, *arguments, data=None):
+    command = [sys.executable, Path(__file__).with_name(script), *map(str, arguments)]
+    done = subprocess.run(command, input=data, capture_output=True, check=False)
+    lines = [line for line in done.stdout.splitlines() if line.startswith(b"{")]
     if not lines:
-        sys.exit(f"{contender} failed on {name}:\n{done.stderr}")
+        sys.exit(f"{script} failed on {arguments}:\n{done.stderr.decode()}")
     return json.loads(lines[-1])
 
 
-def compare(name, model, options):
-    names = [n for n in contenders(WORKLOADS[name].engine) if n == "npuasync" or options.peers in n]
-    rounds = [
-        {contender: measure(name, contender, model, options.seconds) for contender in names}
-        for _ in range(options.rounds)
-    ]
-    medians = {
-        contender: {
-            key: statistics.median(figures[contender][key] for figures in rounds)
-            for key in rounds[0][contender]
+def medians(measurements, rounds):
+    """Of each figure of each measurement. The longest stall is the longest of all rounds."""
+    taken = [{name: measure() for name, measure in measurements.items()} for _ in range(rounds)]
+    return {
+        name: {
+            figure: (max if "longest" in figure else statistics.median)(
+                t[name][figure] for t in taken
+            )
+            for figure in taken[0][name]
         }
-        for contender in names
+        for name in measurements
     }
-    print(f"\n{name:20}" + "".join(f"{f'{callers} callers, us':>17}" for callers in CALLERS))
-    for contender, figures in medians.items():
-        print(f"  {contender:18}" + "".join(f"{figures[str(c)]:17.1f}" for c in CALLERS))
-    ours = medians.pop("npuasync")
-    if medians:
-        best = [
-            min(figures[str(c)] for figures in medians.values()) / ours[str(c)] for c in CALLERS
-        ]
-        print(f"  {'against the best':18}" + "".join(f"{ratio:16.2f}x" for ratio in best))
-    sys.stdout.flush()
+
+
+def speed(name, model, options):
+    measurements = {
+        contender: partial(in_new_process, "measure.py", name, contender, model, options.seconds)
+        for contender in contenders(WORKLOADS[name].engine)
+        if contender == "npuasync" or options.peers in contender
+    }
+    rows = medians(measurements, options.rounds)
+    ours, *peers = rows.values()
+    best = {figure: min(peer[figure] for peer in peers) / ours[figure] for figure in ours}
+    return rows | {"best peer / ours": best}
+
+
+def footprint(name, model, options):
+    workload = WORKLOADS[name]
+    measure = partial(in_new_process, "footprint.py", data=pickle.dumps(workload.requests()))
+    sides = {who: partial(measure, who, workload.engine, model) for who in ("npuasync", "engine")}
+    return medians(sides, options.rounds)
+
+
+def show(title, rows):
+    print(f"\n{title:30}" + "".join(f"{figure:>19}" for figure in next(iter(rows.values()))))
+    for name, figures in rows.items():
+        print(
+            f"  {name:28}" + "".join(f"{number:19.2f}" for number in figures.values()), flush=True
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
     parser.add_argument("--peers", default="", help="only those with this in their name")
     options = parser.parse_args()
-    for name in options.workloads:
+    parts = [part for part in (speed, footprint) if options.only in (None, part.__name__)]
+    for name in options.workloads if parts else ():
         with tempfile.TemporaryDirectory() as folder:
             model = WORKLOADS[name].prepare(Path(folder))
-            if model.exists():
-                compare(name, model, options)
-            else:
+            if not model.exists():
                 print(f"\n{name}: skipped, as {model} is absent")
+                continue
+            for part in parts:
+                show(name, part(name, model, options))
+    if options.only in (None, "interfaces"):
+        for case, rows in interfaces.compare():
+            show(case, rows)
 
 
 if __name__ == "__main__":

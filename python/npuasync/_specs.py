@@ -40,7 +40,7 @@ class TensorSpec:
         """
         if self.quantization is None and self.dtype.kind in "fc":
             return np.asarray(values, self.dtype)
-        real = np.asarray(values, np.float32 if self.quantization else np.float64)
+        real: NDArray[Any] = np.asarray(values, np.float32 if self.quantization else np.float64)
         if np.isnan(real).any():
             raise InputError(f"{self.name!r} is {self.dtype}, which cannot store NaN")
         scale, zero_point = self._parameters(real.ndim)
@@ -77,11 +77,10 @@ def spec_from_core(
     shape: list[int | str | None] | None,
     parameters: tuple[list[float], list[int], int | None] | None,
 ) -> TensorSpec:
+    quantization = None
     match parameters:
         case ([scale], [zero_point], None):
             quantization = Quantization(scale, zero_point)
         case (scales, zero_points, axis):
             quantization = Quantization(tuple(scales), tuple(zero_points), axis)
-        case _:
-            quantization = None
     return TensorSpec(name, np.dtype(dtype), None if shape is None else tuple(shape), quantization)

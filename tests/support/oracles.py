@@ -4,7 +4,6 @@ import functools
 from pathlib import Path
 
 import onnxruntime as ort
-from ai_edge_litert.interpreter import Interpreter
 
 SHARED = Path(__file__).parents[3] / "shared"
 
@@ -28,6 +27,8 @@ def run_onnx(model, inputs):
 
 def run_tflite(model, inputs, signature=None):
     """On a new interpreter, so from reset state."""
+    from ai_edge_litert.interpreter import Interpreter
+
     content = model if isinstance(model, bytes) else Path(model).read_bytes()
     interpreter = Interpreter(model_content=content)
     if interpreter.get_signature_list():
