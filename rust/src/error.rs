@@ -69,7 +69,7 @@ impl fmt::Display for Error {
             Self::Device(fault) => fault.fmt(f),
             Self::Overloaded { limit } => write!(f, "the queue is full (max_queue={limit})"),
             Self::Closed(text) => f.write_str(text),
-            Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes for a tensor"),
+            Self::OutOfMemory { bytes } => write!(f, "cannot allocate {bytes} bytes"),
             Self::File { path, message, .. } => write!(f, "{path:?}: {message}"),
             Self::Timeout => f.write_str("the request missed its deadline"),
             Self::Cancelled => f.write_str("the request was cancelled"),

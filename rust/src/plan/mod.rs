@@ -6,6 +6,8 @@ mod precompiled;
 mod validate;
 mod zero_rows;
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -15,7 +17,7 @@ pub use validate::Signature;
 use crate::backends::{Executable, Load, litert, onnxruntime, qnn};
 use crate::error::{Error, Result};
 use crate::formats::{Model, onnx, select_graph};
-use crate::tensor::{Tensor, TensorRef};
+use crate::tensor::{Memory, Tensor, TensorRef};
 use devices::Wanted;
 
 pub enum Source {
@@ -122,10 +124,13 @@ fn load_onnx(
 /// Read rather than mapped: a mapped file that someone truncates kills the process.
 fn read_file(path: &Path) -> Result<Bytes> {
     let failed = |error| Error::file(path, &error);
-    if !path.metadata().map_err(failed)?.is_file() {
+    let metadata = path.metadata().map_err(failed)?;
+    if !metadata.is_file() {
         return Err(Error::Model(format!(
             "{path:?} is a folder, pipe or device, not a model file"
         )));
     }
-    Ok(std::fs::read(path).map_err(failed)?.into())
+    let mut memory = Memory::allocate(metadata.len() as usize)?;
+    File::open(path).and_then(|mut file| file.read_exact(memory.fill(0))).map_err(failed)?;
+    Ok(Bytes::from_owner(memory))
 }

@@ -9,6 +9,8 @@ use crate::error::{Error, Result};
 const ALIGNMENT: usize = 64;
 /// XNNPACK reads up to this far past the end of a tensor.
 const SLACK: usize = 64;
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Memory {
     start: NonNull<u8>,
@@ -37,6 +39,19 @@ impl Memory {
         let block = NonNull::new(unsafe { alloc(layout) }).ok_or_else(exhausted)?;
         // SAFETY: the offset is below `ALIGNMENT`, for which the block has room.
         let start = unsafe { block.add(block.align_offset(ALIGNMENT)) };
+        #[cfg(target_os = "linux")]
+        if len >= 2 * HUGE_PAGE {
+            // Faulting in small pages takes several times as long as filling them.
+            let skipped = start.align_offset(HUGE_PAGE);
+            // SAFETY: the range lies in the block, and this advice changes no content.
+            unsafe {
+                libc::madvise(
+                    start.add(skipped).as_ptr().cast(),
+                    len - skipped,
+                    libc::MADV_HUGEPAGE,
+                )
+            };
+        }
         Ok(Self { start, len, owner: Owner::Heap(block, layout) })
     }
 
@@ -55,11 +70,6 @@ impl Memory {
         self.start.as_ptr()
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: `len` bytes at `start` live as long as `self`.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
-    }
-
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         assert!(offset <= self.len && bytes.len() <= self.len - offset, "write out of bounds");
         // SAFETY: the range was checked, and `&mut self` rules out an overlap.
@@ -68,9 +78,19 @@ impl Memory {
         }
     }
 
-    pub fn fill(&mut self, byte: u8) {
+    pub fn fill(&mut self, byte: u8) -> &mut [u8] {
         // SAFETY: `len` bytes at `start` are ours.
-        unsafe { self.as_mut_ptr().write_bytes(byte, self.len) }
+        unsafe {
+            self.as_mut_ptr().write_bytes(byte, self.len);
+            std::slice::from_raw_parts_mut(self.as_mut_ptr(), self.len)
+        }
+    }
+}
+
+impl AsRef<[u8]> for Memory {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `len` bytes at `start` live as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
 

@@ -57,7 +57,7 @@ impl Tensor {
     }
 
     pub fn view(&self) -> TensorRef<'_> {
-        let bytes = &self.memory.bytes()[..self.byte_len];
+        let bytes = &self.memory.as_ref()[..self.byte_len];
         TensorRef { dtype: self.dtype, shape: &self.shape, bytes }
     }
 

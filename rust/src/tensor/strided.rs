@@ -21,17 +21,23 @@ unsafe impl Send for Strided {}
 // SAFETY: as above.
 unsafe impl Sync for Strided {}
 
-/// Elements at one stride, and where their packed form goes.
-struct Row {
-    source: *const u8,
-    stride: isize,
+#[derive(Clone, Copy)]
+struct Axis {
     count: usize,
+    stride: isize,
+}
+
+/// The two innermost axes, and where their packed form goes. Rows may be as short as a pixel.
+struct Plane {
+    source: *const u8,
+    rows: Axis,
+    columns: Axis,
     swapped: bool,
     target: *mut u8,
 }
 
-/// Converts a row, and returns whether every value fitted.
-type Kernel = unsafe fn(&Row) -> bool;
+/// Converts a plane, and returns whether every value fitted.
+type Kernel = unsafe fn(&Plane) -> bool;
 
 impl Strided {
     /// # Safety
@@ -57,9 +63,9 @@ impl Strided {
 
     /// The array itself, if it is already what `pack` would make of it.
     pub fn as_packed(&self, dtype: DType) -> Option<TensorRef<'_>> {
-        let (outer_rank, count, stride) = self.longest_row();
-        let size = dtype.size();
-        let packed = outer_rank == 0 && stride == size as isize && count > 0;
+        let (axes, size) = (self.merged_axes(), dtype.size());
+        let Axis { count, stride } = axes[0];
+        let packed = axes[1].count == 1 && stride == size as isize && count > 0;
         let usable = dtype == self.dtype && !self.swapped && self.start.addr().is_multiple_of(size);
         (packed && usable).then(|| TensorRef {
             dtype,
@@ -75,71 +81,84 @@ impl Strided {
             return packed.to_tensor();
         }
         let mut memory = Memory::allocate(byte_len(dtype, &self.shape)?)?;
-        let (outer_rank, count, stride) = self.longest_row();
+        let axes = self.merged_axes();
+        let (columns, rows, outer) = (axes[0], axes[1], &axes[2..]);
         let (source, swapped, target) = (self.start, self.swapped, memory.as_mut_ptr());
-        let mut row = Row { source, stride, count, swapped, target };
-        let mut index = Shape::from_elem(0, outer_rank);
+        let mut plane = Plane { source, rows, columns, swapped, target };
+        let plane_bytes = rows.count * columns.count * dtype.size();
+        let mut index = Shape::from_elem(0, outer.len());
         let convert = kernel(self.dtype, dtype);
-        let rows = memory.len().checked_div(count * dtype.size()).unwrap_or(0);
-        for _ in 0..rows {
-            // SAFETY: `row` walks the source by its own strides and the new memory row by row.
-            if !unsafe { convert(&row) } {
+        for _ in 0..memory.len().checked_div(plane_bytes).unwrap_or(0) {
+            // SAFETY: `plane` walks the source by its own strides and the new memory in order.
+            if !unsafe { convert(&plane) } {
                 let source = self.dtype;
                 return Err(Error::Input(format!("some {source} values do not fit {dtype}")));
             }
-            row.target = row.target.wrapping_add(count * dtype.size());
-            for axis in (0..outer_rank).rev() {
-                index[axis] += 1;
-                row.source = row.source.wrapping_offset(self.strides[axis]);
-                if index[axis] < self.shape[axis] {
+            plane.target = plane.target.wrapping_add(plane_bytes);
+            for (axis, position) in outer.iter().zip(&mut index) {
+                *position += 1;
+                plane.source = plane.source.wrapping_offset(axis.stride);
+                if *position < axis.count {
                     break;
                 }
-                row.source = row.source.wrapping_offset(-self.strides[axis] * index[axis] as isize);
-                index[axis] = 0;
+                plane.source = plane.source.wrapping_offset(-axis.stride * axis.count as isize);
+                *position = 0;
             }
         }
         Tensor::new(dtype, &self.shape, memory)
     }
 
-    /// Merges the trailing axes that one stride walks: (axes left outside, elements, stride).
-    fn longest_row(&self) -> (usize, usize, isize) {
-        let (mut count, mut stride) = (1, self.dtype.size() as isize);
-        for axis in (0..self.shape.len()).rev().filter(|&axis| self.shape[axis] != 1) {
-            if count == 1 {
-                stride = self.strides[axis];
-            } else if self.strides[axis] != stride.wrapping_mul(count as isize) {
-                return (axis + 1, count, stride);
+    /// At least two axes, innermost first, with neighbours that one stride walks made one.
+    fn merged_axes(&self) -> SmallVec<[Axis; 5]> {
+        let mut axes = SmallVec::<[Axis; 5]>::new();
+        let given = self.shape.iter().zip(&self.strides).rev();
+        for (&count, &stride) in given.filter(|(count, _)| **count != 1) {
+            match axes.last_mut() {
+                Some(inner) if stride == inner.stride.wrapping_mul(inner.count as isize) => {
+                    inner.count *= count
+                }
+                _ => axes.push(Axis { count, stride }),
             }
-            count *= self.shape[axis];
         }
-        (0, count, stride)
+        axes.resize(axes.len().max(2), Axis { count: 1, stride: self.dtype.size() as isize });
+        axes
     }
 }
 
 /// # Safety
-/// The row's source must hold `count` values of `S`, and its target have room for as many `T`.
+/// The plane's source must hold values of `S`, and its target have room for as many `T`.
 #[inline(always)]
-unsafe fn map_row<S: Copy, T>(
-    row: &Row,
+unsafe fn map_plane<S: Copy, T: Default>(
+    plane: &Plane,
     swap: impl Fn(S) -> S,
     convert: impl Fn(S) -> Option<T>,
 ) -> bool {
-    let walk = |stride: isize, swapped: bool| {
-        (0..row.count).all(|i| {
-            // SAFETY: element `i` of the source, by the contract above.
-            let value =
-                unsafe { row.source.offset(i as isize * stride).cast::<S>().read_unaligned() };
-            let value = convert(if swapped { swap(value) } else { value });
-            // SAFETY: element `i` of the target, which is aligned.
-            value.map(|value| unsafe { row.target.cast::<T>().add(i).write(value) }).is_some()
-        })
+    let Plane { source, rows, columns, swapped, target } = *plane;
+    let walk = |Axis { count, stride }, swapped: bool| {
+        let mut all_fit = true;
+        for row in 0..rows.count {
+            for column in 0..count {
+                let offset = row as isize * rows.stride + column as isize * stride;
+                // SAFETY: an element of the source, by the contract above.
+                let value = unsafe { source.offset(offset).cast::<S>().read_unaligned() };
+                let value = convert(if swapped { swap(value) } else { value });
+                all_fit &= value.is_some();
+                // SAFETY: its place in the target, which is aligned.
+                unsafe {
+                    target.cast::<T>().add(row * count + column).write(value.unwrap_or_default())
+                };
+            }
+        }
+        all_fit
     };
-    // The constant arguments let the compiler vectorize the usual case.
+    // Constant arguments let the compiler vectorize dense rows, and unroll a pixel's channels.
     let dense = size_of::<S>() as isize;
-    if row.stride == dense && !row.swapped {
-        walk(dense, false)
-    } else {
-        walk(row.stride, row.swapped)
+    match columns {
+        Axis { count: 3, stride } if !swapped => walk(Axis { count: 3, stride }, false),
+        Axis { count, stride } if !swapped && stride == dense => {
+            walk(Axis { count, stride: dense }, false)
+        }
+        _ => walk(columns, swapped),
     }
 }
 
@@ -147,7 +166,7 @@ fn kernel(source: DType, target: DType) -> Kernel {
     macro_rules! kernel {
         ($source:ty, $swap:expr, $convert:expr) => {
             // SAFETY: each arm below names the types of its `source` and `target`.
-            |row| unsafe { map_row::<$source, _>(row, $swap, $convert) }
+            |plane| unsafe { map_plane::<$source, _>(plane, $swap, $convert) }
         };
     }
     macro_rules! integer {
