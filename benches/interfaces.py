@@ -53,8 +53,12 @@ def blocking(call):
 def pairs(session, reference, inputs):
     ours, theirs = partial(session.run, inputs), partial(reference.run, None, inputs)
 
-    def in_executor():
-        return asyncio.get_running_loop().run_in_executor(None, theirs)
+    def in_executor(call=theirs):
+        return asyncio.get_running_loop().run_in_executor(None, call)
+
+    def copy_then_in_executor():
+        copies = {name: array.copy() for name, array in inputs.items()}
+        return in_executor(partial(reference.run, None, copies))
 
     def on(run, call):
         return lambda: run(awaited(call))
@@ -68,7 +72,7 @@ def pairs(session, reference, inputs):
         ),
         "submit, asyncio": (
             on(asyncio.run, partial(session.submit, inputs)),
-            on(asyncio.run, in_executor),
+            on(asyncio.run, copy_then_in_executor),
         ),
         "run_sync": (
             partial(blocking, partial(session.run_sync, inputs)),

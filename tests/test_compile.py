@@ -40,11 +40,13 @@ def test_overwriting_the_file_does_not_disturb_a_session(model, tmp_path):
 
 
 @each_format
-def test_every_truncation_is_a_model_error(model):
+def test_every_truncation_is_a_model_error(model, tmp_path):
     # A flatbuffer ends in padding, and this ONNX model in an operator set that it does not use.
     for length in range(len(model) - 20):
-        with pytest.raises(npuasync.ModelError):
-            npuasync.compile_sync(model[:length])
+        (tmp_path / "model").write_bytes(model[:length])
+        for source in (model[:length], tmp_path / "model"):
+            with pytest.raises(npuasync.ModelError):
+                npuasync.compile_sync(source)
 
 
 @each_format

@@ -134,3 +134,42 @@ def test_a_forked_child_gets_errors_or_answers_but_never_hangs(models):
     """
     expected = ["inherited", "True", "inherited", "True", "inherited", "spawn"]
     assert output_of(script, *models).split() == expected
+
+
+def test_an_exit_handler_can_await(models):
+    script = """
+        import asyncio, atexit, sys
+        loop = asyncio.new_event_loop()
+        atexit.register(lambda: print(loop.run_until_complete(session.run([[1] * 4]))["y"]))
+        import npuasync
+        session = loop.run_until_complete(npuasync.compile(sys.argv[1]))
+    """
+    assert output_of(script, models[0]) == "[[2 2 2 2]]\n"
+
+
+def test_a_task_can_run_the_loop_anew_as_in_notebooks(models):
+    script = """
+        import asyncio, sys, nest_asyncio, npuasync
+        nest_asyncio.apply()
+        async def cell():
+            session = await npuasync.compile(sys.argv[1])
+            print(asyncio.run(session.run([[1] * 4]))["y"])
+        asyncio.run(cell())
+    """
+    assert output_of(script, models[0]) == "[[2 2 2 2]]\n"
+
+
+def test_a_pending_future_is_refused_in_a_forked_child(shim, add_one):
+    script = """
+        future = session.submit([[0] * 4])
+        if os.fork() == 0:
+            try:
+                future.result()
+            except npuasync.ClosedError:
+                print("inherited", flush=True)
+            os._exit(0)
+        os.wait()
+        shim.qnn_shim_set(b"hold.graphExecute", 0)
+        print(future.result()["y"][0, 0])
+    """
+    assert python(STUCK + script, add_one).stdout.split() == ["inherited", "1"]

@@ -97,3 +97,16 @@ def test_a_task_that_exits_the_loop_loses_no_other_result(mlp):
 def test_run_without_a_loop_names_the_way_out(mlp):
     with pytest.raises(RuntimeError, match="sync forms"):
         mlp.run(X).send(None)
+
+
+def test_a_loop_that_drops_a_callback_still_delivers(mlp):
+    """As when `KeyboardInterrupt` strikes between the loop's taking a callback and calling it."""
+
+    async def main():
+        for _ in range(50):
+            await mlp.run(X)
+        for handle in asyncio.get_running_loop()._ready:
+            handle.cancel()
+        return await asyncio.wait_for(mlp.run(X), 30)
+
+    assert asyncio.run(main())["y"].shape == (1, 10)

@@ -87,8 +87,14 @@ def test_an_output_sized_at_run_time_is_written(dtype):
             assert_same(session.run_sync((x, shape)), {"y": x.reshape(shape)})
 
 
-def test_outputs_whose_size_depends_on_the_data():
+@pytest.mark.parametrize("delegated", [0, 5])
+def test_outputs_whose_size_depends_on_the_data(delegated):
+    """Operators that XNNPACK takes over mislead LiteRT's own check of the buffers' sizes."""
     b = Builder()
+    last = b.input("x", [1])
+    for _ in range(delegated):
+        b.op("ABS", [last], [last := b.tensor("", [1])])
+    b.op("ABS", [last], [b.output("y", [1])])
     for name in "ab":
         b.op("WHERE", [b.input(name, [2400], "bool")], [b.output(f"in_{name}", [None, 1], "int64")])
     limits = (3, 0, 9, -9, 1)
@@ -96,7 +102,7 @@ def test_outputs_whose_size_depends_on_the_data():
     with npuasync.compile_sync(b.encode()) as session:
         for mask in masks:
             expected = {f"in_{name}": np.argwhere(mask[name]) for name in mask}
-            assert_same(session.run_sync(mask), expected)
+            assert_same(session.run_sync(mask | {"x": [-1]}), expected | {"y": np.float32([1])})
 
 
 def test_outputs_that_are_inputs_constants_or_unnamed():
@@ -128,7 +134,9 @@ def test_variable_tensors_start_afresh_in_every_run(name):
 
 
 def test_resource_variables_start_afresh_in_every_run():
-    assert_runs_match(tflite_models.running_total(), [{"x": np.float32([1])}] * 3)
+    masks = [np.arange(99) < count for count in (1, 1, 50)]
+    requests = [{"x": np.float32([1]), "mask": mask} for mask in masks]
+    assert_runs_match(tflite_models.running_total(), requests)
 
 
 def test_weights_behind_the_flatbuffer():
@@ -201,9 +209,12 @@ def test_bad_parameters_are_refused_at_compile():
         npuasync.compile_sync(b.encode())
 
 
-def test_an_index_just_past_the_end_is_refused():
+@pytest.mark.parametrize(
+    "damage", [{"opcodeIndex": 1}, {"inputs": [2]}, {"intermediates": [2]}, {"intermediates": [-1]}]
+)
+def test_an_index_out_of_range_is_refused(damage):
     b = unary("RELU", [1])
-    b.graph.operators[0].opcodeIndex = 1
+    vars(b.graph.operators[0]).update(damage)
     with pytest.raises(npuasync.ModelError, match="out of range"):
         npuasync.compile_sync(b.encode())
 
@@ -229,3 +240,12 @@ def test_the_xnnpack_notice_goes_to_the_logger(tmp_path):
         npuasync.compile_sync(sys.argv[1]).run_sync([[0] * 8])
     """
     assert "npuasync:litert: INFO: Created" in output_of(script, tmp_path / "model")
+
+
+def test_an_output_that_gains_too_many_axes_is_refused():
+    b = Builder()
+    b.op("RESHAPE", [b.input("x", [1]), b.input("shape", [None], "int32")], [b.output("y", [None])])
+    with npuasync.compile_sync(b.encode()) as session:
+        assert session.run_sync(([1], [1] * 8))["y"].ndim == 8
+        with pytest.raises(npuasync.NpuError):
+            session.run_sync(([1], [1] * 9))

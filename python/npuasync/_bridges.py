@@ -59,7 +59,8 @@ def _open_port(loop: AbstractEventLoop | None) -> tuple[Port, socket.socket]:
     reader.setblocking(False)
     writer.setblocking(False)
     port = Port(reader, writer, loop)
-    weakref.finalize(port, reader.close)
+    # Not at exit: another exit handler may still await something.
+    weakref.finalize(port, reader.close).atexit = False
     return port, reader
 
 
@@ -134,14 +135,19 @@ class _TrioBridge:
             if waiting:
                 lowlevel.reschedule(task)
 
-        def abort(_: object) -> Any:
+        def abort(_: object = None) -> Any:
             nonlocal waiting
             waiting = False
             call.cancel()
             return lowlevel.Abort.SUCCEEDED
 
-        self._port.watch(call, resume)
-        await lowlevel.wait_task_rescheduled(abort)
+        try:
+            self._port.watch(call, resume)
+            await lowlevel.wait_task_rescheduled(abort)
+        except KeyboardInterrupt:
+            # It may come before the task has gone to sleep.
+            abort()
+            raise
         return call.result()
 
     def watch(self, call: "Call[Any]", callback: Callable[[], object], /) -> None:

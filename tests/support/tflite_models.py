@@ -101,7 +101,10 @@ def two_signatures():
 
 
 def running_total():
-    """A resource variable that starts at 10, and to which each run adds its input."""
+    """A resource variable that starts at 10, and to which each run adds its input.
+
+    The size of its second output depends on the data.
+    """
     b = Builder()
 
     def handle():
@@ -114,6 +117,7 @@ def running_total():
     b.op("READ_VARIABLE", [variable], [before])
     b.op("ADD", [before, b.input("x", [1])], [after], "AddOptions")
     b.op("ASSIGN_VARIABLE", [variable, after], [])
+    b.op("WHERE", [b.input("mask", [99], "bool")], [b.output("found", [None, 1], "int64")])
     b.subgraph()
     b.op("ASSIGN_VARIABLE", [handle(), b.constant(np.float32([10]))], [])
     return b.encode()

@@ -44,11 +44,23 @@ impl Plan {
 
     pub fn compile(source: Source, options: &Options, libraries: &Libraries) -> Result<Self> {
         let wanted = Wanted::parse(&options.device)?;
+        let graph = options.graph.as_deref();
+        let load_onnx = |source: onnxruntime::Source| {
+            wanted.require_cpu(libraries)?;
+            let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
+            Ok(Self::new(CPU, onnxruntime::Onnx::load(engine, source, options.threads)?))
+        };
         let (bytes, path) = match source {
             Source::Bytes(bytes) => (bytes, None),
-            Source::File(path) => (read_file(&path)?, Some(path)),
+            Source::File(path) => {
+                let (file, len) = open_file(&path)?;
+                if graph.is_none() && onnx::is_plain(file, len) {
+                    return load_onnx(onnxruntime::Source::File(&path));
+                }
+                (read_file(&path)?, Some(path))
+            }
         };
-        let graph = options.graph.as_deref();
+        let folder = path.as_deref().and_then(Path::parent);
         match Model::identify(bytes)? {
             Model::QnnContext(binary) => {
                 let context = qnn::Context::load(&libraries.qnn, &binary, wanted.qnn_unit()?)?;
@@ -71,19 +83,15 @@ impl Plan {
                         .into(),
                 ))
             }
-            Model::Onnx(model) if model.is_precompiled() => {
-                let folder = path.as_deref().and_then(Path::parent);
-                precompiled::assemble(
-                    &model,
-                    folder,
-                    wanted.qnn_unit()?,
-                    options.threads,
-                    libraries,
-                )
-            }
+            Model::Onnx(model) if model.is_precompiled() => precompiled::assemble(
+                &model,
+                folder,
+                wanted.qnn_unit()?,
+                options.threads,
+                libraries,
+            ),
             Model::Onnx(model) => {
-                wanted.require_cpu(libraries)?;
-                Ok(Self::new(CPU, load_onnx(*model, path.as_deref(), options, libraries)?))
+                load_onnx(onnxruntime::Source::Bytes { model: &model.bytes, folder })
             }
         }
     }
@@ -103,26 +111,7 @@ impl Plan {
     }
 }
 
-fn load_onnx(
-    model: onnx::Model,
-    path: Option<&Path>,
-    options: &Options,
-    libraries: &Libraries,
-) -> Result<onnxruntime::Onnx> {
-    let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
-    let load = |source| onnxruntime::Onnx::load(engine, source, options.threads);
-    match path {
-        Some(path) => {
-            // The engine reads the file itself; our copy would only raise the peak.
-            drop(model);
-            load(onnxruntime::Source::File(path))
-        }
-        None => load(onnxruntime::Source::Bytes { model: &model.bytes, folder: None }),
-    }
-}
-
-/// Read rather than mapped: a mapped file that someone truncates kills the process.
-fn read_file(path: &Path) -> Result<Bytes> {
+fn open_file(path: &Path) -> Result<(File, u64)> {
     let failed = |error| Error::file(path, &error);
     let metadata = path.metadata().map_err(failed)?;
     if !metadata.is_file() {
@@ -130,7 +119,13 @@ fn read_file(path: &Path) -> Result<Bytes> {
             "{path:?} is a folder, pipe or device, not a model file"
         )));
     }
-    let mut memory = Memory::allocate(metadata.len() as usize)?;
-    File::open(path).and_then(|mut file| file.read_exact(memory.fill(0))).map_err(failed)?;
+    Ok((File::open(path).map_err(failed)?, metadata.len()))
+}
+
+/// Read rather than mapped: a mapped file that someone truncates kills the process.
+fn read_file(path: &Path) -> Result<Bytes> {
+    let (mut file, len) = open_file(path)?;
+    let mut memory = Memory::allocate(len as usize)?;
+    file.read_exact(memory.fill(0)).map_err(|error| Error::file(path, &error))?;
     Ok(Bytes::from_owner(memory))
 }

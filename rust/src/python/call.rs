@@ -1,11 +1,11 @@
 //! Work in progress on another thread, as Python holds it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+use pyo3::sync::MutexExt;
 
 use super::errors::forward_logs;
 use super::outputs::Outputs;
@@ -13,6 +13,7 @@ use super::session::{Session, deadline_in};
 use crate::backends::Device;
 use crate::error::Error;
 use crate::plan::Absence;
+use crate::process::generation;
 use crate::scheduler::{BRIEF, Lane, Promise, Request, Signal};
 
 /// How long Ctrl-C may go unnoticed by a blocking wait.
@@ -28,12 +29,24 @@ pub enum Work {
 #[pyclass(frozen, module = "npuasync._core")]
 pub struct Call {
     work: Work,
-    value: PyOnceLock<Py<PyAny>>,
+    /// Not a `PyOnceLock`, which lets go of the GIL each time that one is filled.
+    value: Mutex<Option<Py<PyAny>>>,
+    generation: usize,
 }
 
 impl Call {
     pub fn new(work: Work) -> Self {
-        Self { work, value: PyOnceLock::new() }
+        Self { work, value: Mutex::new(None), generation: generation() }
+    }
+
+    /// Fails in a forked child for work that only the parent's threads would finish.
+    pub fn check_awaitable(&self) -> Result<(), Error> {
+        if self.generation != generation() && !self.done() {
+            return Err(Error::Closed(
+                "the request was inherited through fork, and ends in the parent",
+            ));
+        }
+        Ok(())
     }
 
     pub fn signal(&self) -> &Signal {
@@ -86,6 +99,7 @@ impl Call {
     /// Gives the work up, and tells whether that decided its outcome.
     pub fn cancel(&self) -> bool {
         match &self.work {
+            _ if self.generation != generation() => false,
             Work::Run(request, _) => request.abort(Error::Cancelled),
             Work::Compile(promise) => {
                 let in_time = promise.settle(Err(Error::Cancelled));
@@ -104,12 +118,15 @@ impl Call {
     /// The outcome of work that is done.
     pub fn result(&self, py: Python) -> PyResult<Py<PyAny>> {
         forward_logs(py)?;
-        Ok(self.value.get_or_try_init(py, || self.convert(py))?.clone_ref(py))
+        let mut value = self.value.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
+        let converted = value.take().map_or_else(|| self.convert(py), Ok)?;
+        Ok(value.insert(converted).clone_ref(py))
     }
 
     /// Blocks without the GIL until the work is done or `timeout` is over, and tells which.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<bool> {
+        self.check_awaitable()?;
         let (deadline, signal) = (deadline_in(timeout)?, self.signal());
         let mut imminent = self.brief_run_time().is_some();
         while !signal.is_settled() {

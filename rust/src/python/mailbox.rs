@@ -3,6 +3,7 @@
 //! The bell is a socket, which every loop on every system can wait for. It rings once, when the
 //! list reaches the length that the loop last asked for.
 
+use std::collections::VecDeque;
 use std::io::Write;
 use std::net::TcpStream;
 use std::sync::{Arc, Weak};
@@ -51,11 +52,11 @@ impl Mailbox {
         self.ring_if_due(state);
     }
 
-    /// Swaps the list for `empty`, and silences the bell until `ring_at`.
-    pub fn collect(&self, empty: &mut Vec<usize>) {
+    /// Empties the list into `due`, and silences the bell until `ring_at`.
+    pub fn collect(&self, due: &mut VecDeque<usize>) {
         let mut state = self.state.lock();
         state.ring_at = None;
-        std::mem::swap(&mut state.tokens, empty);
+        due.extend(state.tokens.drain(..));
     }
 
     pub fn ring_at(&self, count: usize) {

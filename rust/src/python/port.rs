@@ -4,6 +4,7 @@
 //! With little in flight it polls, once in each turn of the loop, so that other tasks and I/O go
 //! on. With much in flight it has the bell ring once for many results.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -32,7 +33,13 @@ pub struct Port {
     watches: Slab<Watch>,
     /// How many watched calls are brief, and their run times summed.
     brief: (u32, Duration),
-    spare_list: Vec<usize>,
+    /// Tokens that are collected and not yet delivered.
+    due: VecDeque<usize>,
+    delivering: bool,
+    /// Whether the last look found results.
+    had_results: bool,
+    /// Whether the bell is set for a batch.
+    batching: bool,
     /// The loop's handle of the next poll, or of the batch timeout.
     follow_up: Option<Py<PyAny>>,
     polling_until: Option<Instant>,
@@ -50,20 +57,34 @@ enum Listener {
 }
 
 impl Port {
-    fn add(&mut self, call: &Bound<Call>, listener: Listener) {
+    fn add(&mut self, call: &Bound<Call>, listener: Listener) -> PyResult<()> {
+        call.get().check_awaitable()?;
         let token = self.watches.insert(Watch { call: call.clone().unbind(), listener });
-        match call.get().brief_run_time() {
-            Some(run_time) => self.brief = (self.brief.0 + 1, self.brief.1 + run_time),
-            // Also mends a port whose follow-up was lost to a `KeyboardInterrupt` in the loop.
-            None if self.follow_up.is_some() => self.mailbox.ring_at(1),
-            None => {}
+        let run_time = call.get().brief_run_time();
+        if let Some(run_time) = run_time {
+            self.brief = (self.brief.0 + 1, self.brief.1 + run_time);
+        }
+        // A `KeyboardInterrupt` can make the loop drop the follow-up, so new work does not rely
+        // on it, except to join a batch.
+        let joins_batch = self.batching && run_time.is_some();
+        if self.follow_up.is_some() && !self.delivering && !joins_batch {
+            self.mailbox.ring_at(1);
         }
         call.get().signal().listen(self.mailbox.waker(token));
+        Ok(())
     }
 
-    /// A token may come twice, and by then stand for another call.
-    fn remove_if_done(&mut self, token: usize) -> Option<Listener> {
-        self.watches.get(token).filter(|watch| watch.call.get().done())?;
+    fn collect(&mut self) -> bool {
+        self.batching = false;
+        self.mailbox.collect(&mut self.due);
+        !self.due.is_empty()
+    }
+
+    fn next_listener(&mut self) -> Option<Listener> {
+        // A token may come twice, and by then stand for another call.
+        let is_done =
+            |&token: &usize| self.watches.get(token).is_some_and(|watch| watch.call.get().done());
+        let token = std::iter::from_fn(|| self.due.pop_front()).find(is_done)?;
         let Watch { call, listener } = self.watches.remove(token);
         if let Some(run_time) = call.get().brief_run_time() {
             self.brief = (self.brief.0 - 1, self.brief.1 - run_time);
@@ -71,61 +92,55 @@ impl Port {
         Some(listener)
     }
 
-    /// Tells the listeners of every result that has come, and whether there was any.
-    fn notify(slf: &Bound<Self>) -> PyResult<bool> {
+    /// The port is not borrowed while a listener runs, as that will come back with its next call.
+    fn notify(slf: &Bound<Self>) -> PyResult<()> {
         let py = slf.py();
-        let mut tokens = std::mem::take(&mut slf.borrow_mut().spare_list);
-        slf.borrow().mailbox.collect(&mut tokens);
-        let any = !tokens.is_empty();
-        for (position, &token) in tokens.iter().enumerate() {
-            // Not borrowed while a listener runs, as it will come back with its next call.
-            let listener = slf.borrow_mut().remove_if_done(token);
-            let told = match listener {
-                Some(Listener::Task(waiter)) => Waiter::resume(waiter.bind(py)),
-                Some(Listener::Callback(callback)) => callback.call0(py).map(drop),
-                None => Ok(()),
-            };
-            told.inspect_err(|_| {
-                tokens[position + 1..].iter().for_each(|&rest| slf.borrow().mailbox.post(rest))
-            })?;
-        }
-        tokens.clear();
-        slf.borrow_mut().spare_list = tokens;
-        Ok(any)
+        slf.borrow_mut().delivering = true;
+        let mut listeners = std::iter::from_fn(|| slf.borrow_mut().next_listener());
+        let told = listeners.try_for_each(|listener| match listener {
+            Listener::Task(waiter) => Waiter::resume(waiter.bind(py)),
+            Listener::Callback(callback) => callback.call0(py).map(drop),
+        });
+        slf.borrow_mut().delivering = false;
+        told
     }
 
     /// Sets the bell, and returns in how many seconds to look again without it, if at all.
-    fn choose_wait(&mut self, had_results: bool) -> Option<f64> {
-        let (count, run_time) = self.brief;
+    fn choose_wait(&mut self, has_results: bool) -> Option<f64> {
+        let follows_results = std::mem::replace(&mut self.had_results, has_results);
         if let Some(until) = self.polling_until {
-            if !had_results && Instant::now() < until {
+            if !has_results && Instant::now() < until {
                 return Some(0.0);
             }
-            self.backoff.record(had_results);
+            self.backoff.record(has_results);
             self.polling_until = None;
         }
-        if had_results && count > 0 && run_time < BRIEF && self.backoff.allows() {
+        if has_results {
+            // What is in flight will be known once their tasks have run.
+            return Some(0.0);
+        }
+        let (count, run_time) = self.brief;
+        if follows_results && count > 0 && run_time < BRIEF && self.backoff.allows() {
             self.polling_until = Some(Instant::now() + BRIEF);
             return Some(0.0);
         }
         // Half of what is in flight keeps the workers busy while the loop deals with the rest.
         let affordable = BATCH_TIME.as_nanos() * u128::from(count) / run_time.as_nanos().max(1);
-        let batch = if had_results { affordable.min((count / 2).into()).max(1) } else { 1 };
+        let batch = if follows_results { affordable.min((count / 2).into()).max(1) } else { 1 };
         self.mailbox.ring_at(batch as usize);
-        (batch > 1).then_some(BATCH_TIMEOUT)
+        self.batching = batch > 1;
+        self.batching.then_some(BATCH_TIMEOUT)
     }
 
-    fn deliver_and_wait(slf: &Bound<Self>) -> PyResult<()> {
+    fn schedule_poll(slf: &Bound<Self>, delay: f64) -> PyResult<()> {
         let py = slf.py();
-        let had_results = Self::notify(slf)?;
-        let Some(delay) = slf.borrow_mut().choose_wait(had_results) else { return Ok(()) };
         let (event_loop, poll) = (Self::event_loop(slf), slf.getattr(intern!(py, "poll"))?);
         let handle = match delay {
             0.0 => event_loop.call_method1(intern!(py, "call_soon"), (poll,))?,
             _ => event_loop.call_method1(intern!(py, "call_later"), (delay, poll))?,
         };
-        slf.borrow_mut().follow_up = Some(handle.unbind());
-        Ok(())
+        let replaced = slf.borrow_mut().follow_up.replace(handle.unbind());
+        replaced.map_or(Ok(()), |handle| handle.call_method0(py, intern!(py, "cancel")).map(drop))
     }
 
     fn event_loop<'py>(slf: &Bound<'py, Self>) -> Bound<'py, PyAny> {
@@ -151,7 +166,10 @@ impl Port {
             event_loop,
             watches: Slab::new(),
             brief: Default::default(),
-            spare_list: Vec::new(),
+            due: VecDeque::new(),
+            delivering: false,
+            had_results: false,
+            batching: false,
             follow_up: None,
             polling_until: None,
             backoff: Backoff::default(),
@@ -165,8 +183,8 @@ impl Port {
     }
 
     /// Has a delivery call `callback` once `call` is done.
-    fn watch(&mut self, call: &Bound<Call>, callback: Py<PyAny>) {
-        self.add(call, Listener::Callback(callback));
+    fn watch(&mut self, call: &Bound<Call>, callback: Py<PyAny>) -> PyResult<()> {
+        self.add(call, Listener::Callback(callback))
     }
 
     /// For asyncio: starts a call, and returns what a task awaits to get its outcome.
@@ -181,32 +199,39 @@ impl Port {
             slf.py(),
             Waiter::new(call.clone().unbind(), Self::event_loop(slf).unbind()),
         )?;
-        slf.borrow_mut().add(&call, Listener::Task(waiter.clone().unbind()));
+        slf.borrow_mut().add(&call, Listener::Task(waiter.clone().unbind()))?;
         Ok(waiter)
     }
 
     /// For a loop that reads the bell itself.
     fn deliver(slf: &Bound<Self>) -> PyResult<()> {
-        let notified = Self::notify(slf);
-        slf.borrow().mailbox.ring_at(1);
-        notified.map(drop)
+        slf.borrow_mut().collect();
+        let told = Self::notify(slf);
+        slf.borrow().mailbox.ring_at(told.is_ok().into());
+        told
     }
 
-    /// asyncio's reader callback.
+    /// asyncio's reader callback. Tasks run in another, as a loop cannot enter this one twice.
     fn on_bell(slf: &Bound<Self>) -> PyResult<()> {
         let py = slf.py();
         let reader = slf.borrow().reader.clone_ref(py);
         // With nothing to read after all, there is still no harm in looking.
         reader.call_method1(py, intern!(py, "recv"), (64,)).ok();
-        let follow_up = slf.borrow_mut().follow_up.take();
-        let cancelled = follow_up.map(|handle| handle.call_method0(py, intern!(py, "cancel")));
-        Self::poll(slf)?;
-        cancelled.transpose().map(drop)
+        slf.borrow_mut().batching = false;
+        Self::schedule_poll(slf, 0.0).inspect_err(|_| slf.borrow().mailbox.ring_at(0))
     }
 
+    /// The next look is arranged before any task runs: a task may raise, or run the loop anew.
     fn poll(slf: &Bound<Self>) -> PyResult<()> {
-        slf.borrow_mut().follow_up = None;
-        Self::deliver_and_wait(slf).inspect_err(|_| slf.borrow().mailbox.ring_at(1))
+        let mut port = slf.borrow_mut();
+        port.follow_up = None;
+        let has_results = port.collect();
+        let delay = port.choose_wait(has_results);
+        drop(port);
+        if let Some(delay) = delay {
+            Self::schedule_poll(slf, delay).inspect_err(|_| slf.borrow().mailbox.ring_at(0))?;
+        }
+        Self::notify(slf)
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

@@ -69,12 +69,13 @@ struct LaneState {
 
 static QUEUES: PerProcess<Mutex<BTreeMap<&'static str, &'static Queue>>> = PerProcess::new();
 
-/// Stops every queue for good. Tells whether a request is still running.
+/// Stops every queue for good and dismisses its workers. Tells whether any is still there.
 pub fn stop_all() -> bool {
     let stop = |queue: &&Queue| {
         let mut state = queue.state.lock();
         state.stopped = true;
-        state.crew.running
+        queue.resize_crew(&mut state);
+        state.crew.threads
     };
     QUEUES.get().lock().values().map(stop).sum::<usize>() > 0
 }
@@ -122,22 +123,17 @@ impl Queue {
     }
 
     pub fn admit(&'static self, id: LaneId, job: Job, overflow: Overflow) -> Result<()> {
+        // A refused job is dropped after the lock: freeing its arrays may run any code.
         let mut state = self.state.lock();
+        let lane = state.lanes.get(&id).filter(|lane| !lane.closing);
+        let lane = lane.ok_or(Error::Closed("the session is closed"))?;
+        if overflow == Overflow::Reject && lane.jobs.len() >= lane.max_queue {
+            return Err(Error::Overloaded { limit: lane.max_queue });
+        }
+        let expected = lane.expected();
         let place = Place { lane: id, turn: state.number() };
-        let admit = |lane: &mut LaneState| {
-            if lane.closing {
-                return None;
-            }
-            if overflow == Overflow::Reject && lane.jobs.len() >= lane.max_queue {
-                return Some(Err(Error::Overloaded { limit: lane.max_queue }));
-            }
-            job.request.admission.get_or_init(|| (place, lane.expected()));
-            lane.jobs.insert(place.turn, job);
-            Some(Ok(()))
-        };
-        self.update(&mut state, id, admit)
-            .flatten()
-            .unwrap_or(Err(Error::Closed("the session is closed")))?;
+        job.request.admission.get_or_init(|| (place, expected));
+        self.update(&mut state, id, |lane| lane.jobs.insert(place.turn, job));
         self.staff(state).inspect_err(|_| self.withdraw(place))
     }
 
@@ -215,7 +211,7 @@ impl Queue {
 
     fn resize_crew(&self, state: &mut State) {
         let wanted = state.lanes.values().map(|lane| lane.workers.max(self.capacity));
-        state.crew.resize(wanted.max().unwrap_or(0));
+        state.crew.resize(wanted.max().filter(|_| !state.stopped).unwrap_or(0));
     }
 }
 

@@ -29,7 +29,7 @@ const WORTH_A_WORKER: Duration = Duration::from_micros(200);
 #[derive(Default)]
 pub struct Crew {
     limit: usize,
-    threads: usize,
+    pub threads: usize,
     pub running: usize,
     /// The expected run times of the running tasks, summed.
     running_time: Duration,

@@ -11,11 +11,11 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::handles::Model;
-use super::instance::Instance;
+use super::instance::{Instance, unfit};
 use super::{Engine, sys};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::formats::tflite::{self, Endpoint};
+use crate::formats::tflite::{self, Endpoint, Interface};
 use crate::process::cores;
 use crate::tensor::{Tensor, TensorRef, TensorSpec};
 
@@ -27,12 +27,9 @@ const COMPILES_TO_EARN: u32 = 4;
 pub struct Tflite {
     idle: Mutex<Idle>,
     model: Arc<Model>,
-    endpoints: Vec<Endpoint>,
-    variables: Vec<Endpoint>,
+    interface: Arc<Interface>,
     inputs: Vec<TensorSpec>,
     outputs: Vec<TensorSpec>,
-    /// State that cannot be reset is shed with the interpreter, after every run.
-    single_use: bool,
     threads: Option<usize>,
     compile_time: Duration,
 }
@@ -52,7 +49,7 @@ impl Tflite {
     ) -> Result<Self> {
         let refused = |error| Error::Model(format!("LiteRT cannot load the model: {error}"));
         let parsed = tflite::Model::parse(&bytes, graph)?;
-        let mut edges = parsed.inputs.iter().chain(&parsed.outputs);
+        let mut edges = parsed.interface.inputs.iter().chain(&parsed.interface.outputs);
         if let Some(edge) = edges.find(|edge| edge.initial_shape.len() > sys::MAX_RANK) {
             let (name, limit) = (&edge.spec.name, sys::MAX_RANK);
             return Err(Error::Unsupported(format!(
@@ -62,17 +59,16 @@ impl Tflite {
         let model = Arc::new(Model::create(engine, &bytes, &parsed.rewrite()?).map_err(refused)?);
         let specs =
             |edges: &[Endpoint]| edges.iter().map(|edge| edge.spec.clone()).collect::<Vec<_>>();
-        let (inputs, mut outputs) = (specs(&parsed.inputs), specs(&parsed.outputs));
-        let tflite::Model { inputs: endpoints, variables, has_hidden_state: single_use, .. } =
-            parsed;
+        let interface = Arc::new(parsed.interface);
+        let (inputs, mut outputs) = (specs(&interface.inputs), specs(&interface.outputs));
         // Freed before the weights are packed, which is when memory peaks.
         drop(bytes);
 
         let started = Instant::now();
-        let mut first = Instance::new(&model, &endpoints, threads.unwrap_or(1)).map_err(refused)?;
+        let mut first = Instance::new(&model, &interface, threads.unwrap_or(1)).map_err(refused)?;
         let resizable = inputs.iter().any(|input| input.fixed_shape().is_none());
         // Unknown operators and bad parameters show only now, and so do some outputs' shapes.
-        let instances = match first.prepare(outputs.len()).map(Vec::from_iter) {
+        let instances = match first.prepare() {
             Ok(shapes) => {
                 let fixed =
                     outputs.iter_mut().zip(shapes).filter(|(spec, _)| spec.fixed_shape().is_some());
@@ -90,11 +86,9 @@ impl Tflite {
             idle: Mutex::new(Idle { instances, alone_for: Duration::ZERO }),
             compile_time: started.elapsed(),
             model,
-            endpoints,
-            variables,
+            interface,
             inputs,
             outputs,
-            single_use,
             threads,
         })
     }
@@ -106,19 +100,20 @@ impl Tflite {
         } else if load.expected >= SHORTEST_PARALLEL_RUN {
             idle.alone_for += load.expected;
         }
-        let wide = !self.single_use && idle.alone_for > self.compile_time * COMPILES_TO_EARN;
+        let wide = !self.interface.has_hidden_state
+            && idle.alone_for > self.compile_time * COMPILES_TO_EARN;
         let threads = self.threads.unwrap_or(if wide { cores() } else { 1 });
-        let unfit: Vec<Instance> =
+        let evicted: Vec<Instance> =
             idle.instances.extract_if(.., |other| other.threads != threads).collect();
         let same_shapes = idle.instances.iter().rposition(|other| other.has_shapes_of(inputs));
         let instance = match same_shapes {
             Some(position) => Some(idle.instances.remove(position)),
             // Resizing unbinds the variables in a way that LiteRT does not recover from.
-            None => idle.instances.pop().filter(|_| self.variables.is_empty()),
+            None => idle.instances.pop().filter(|_| self.interface.variables.is_empty()),
         };
         drop(idle);
-        drop(unfit);
-        instance.map_or_else(|| Instance::new(&self.model, &self.endpoints, threads), Ok)
+        drop(evicted);
+        instance.map_or_else(|| Instance::new(&self.model, &self.interface, threads), Ok)
     }
 }
 
@@ -132,9 +127,17 @@ impl Executable for Tflite {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+        // LiteRT takes a resize to zero, and XNNPACK then writes outside its buffers.
+        let emptied = |(input, spec): (&TensorRef, &TensorSpec)| {
+            input.bytes.is_empty() && spec.fixed_shape().is_none()
+        };
+        if inputs.iter().zip(&self.inputs).any(emptied) {
+            return Err(unfit(inputs, &"LiteRT cannot resize an input to nothing"));
+        }
         let mut instance = self.take_instance(inputs, load)?;
-        let outputs = instance.run(inputs, &self.variables, &self.outputs)?;
-        if !self.single_use {
+        let outputs = instance.run(inputs)?;
+        // State that cannot be reset is shed with the interpreter.
+        if !self.interface.has_hidden_state {
             self.idle.lock().instances.push(instance);
         }
         Ok(outputs)

@@ -14,7 +14,10 @@ use crate::backends::stdio;
 use crate::error::{Error, FailedCall, Fault, Result};
 use crate::formats::tflite::Rewrite;
 use crate::log::{self, Level};
-use crate::tensor::{DType, Memory};
+use crate::tensor::{DType, Memory, byte_len};
+
+/// LiteRT writes every dimension of an output, also past the eight that a layout holds.
+const SPARE_LAYOUTS: usize = 8;
 
 /// Calls a function and checks its status. With `=> DestroyX`, it appends an out-pointer and
 /// returns the handle, which is destroyed on drop.
@@ -141,18 +144,32 @@ impl CompiledModel {
 
     /// With `allocate`, operators are prepared first, and those that cannot work say so.
     pub fn output_layouts(&mut self, count: usize, allocate: bool) -> Result<Vec<Layout>> {
-        // LiteRT writes every dimension of an output, also past the eight that a layout holds.
-        let mut layouts = vec![Layout::default(); count + 1];
-        let (api, start) = (&self.model.engine.api, layouts.as_mut_ptr());
-        // SAFETY: there is room for `count` layouts.
-        let result = unsafe {
-            call!(
-                api,
-                GetCompiledModelOutputTensorLayouts(self.handle.raw, 0, count, start, allocate)
-            )
-        };
+        let mut layouts = vec![Layout::default(); count + SPARE_LAYOUTS];
+        let result = self.read_layouts(&mut layouts, allocate);
         layouts.truncate(count);
         self.explain(result).map(|()| layouts)
+    }
+
+    /// Fills all but the spare ones.
+    fn read_layouts(&self, layouts: &mut [Layout], allocate: bool) -> Result<()> {
+        let (api, count) = (&self.model.engine.api, layouts.len() - SPARE_LAYOUTS);
+        // SAFETY: there is room for `count` layouts.
+        unsafe {
+            call!(
+                api,
+                GetCompiledModelOutputTensorLayouts(
+                    self.handle.raw,
+                    0,
+                    count,
+                    layouts.as_mut_ptr(),
+                    allocate
+                )
+            )
+        }?;
+        if layouts[..count].iter().any(|layout| layout.rank() > sys::MAX_RANK) {
+            return Err(Error::Unsupported(format!("an output has over {} axes", sys::MAX_RANK)));
+        }
+        Ok(())
     }
 
     pub fn buffer(&self, dtype: DType, layout: Layout, len: usize) -> Result<Buffer> {
@@ -164,28 +181,37 @@ impl CompiledModel {
                 &tensor_type, memory.as_mut_ptr(), memory.len(), None
             ) => DestroyTensorBuffer)
         }?;
-        Ok(Buffer { handle, memory })
+        Ok(Buffer { handle, dtype, memory })
     }
 
     pub fn run(&mut self, inputs: &[Buffer], outputs: &mut [Buffer]) -> Result<()> {
         let raw = |buffers: &[Buffer]| -> SmallVec<[Handle; 8]> {
             buffers.iter().map(|buffer| buffer.handle.raw).collect()
         };
+        let layouts = SmallVec::from_elem(Layout::default(), outputs.len() + SPARE_LAYOUTS);
+        let mut guard = OverflowGuard { model: self, outputs, layouts };
         let (api, inputs, outputs) = (&self.model.engine.api, raw(inputs), raw(outputs));
-        // SAFETY: the buffers are live, and LiteRT checks their sizes.
+        // SAFETY: the buffers are live, and the guard sees to their sizes. It is called only
+        // during a run, and each run sets its own.
         let result = unsafe {
-            call!(
-                api,
-                RunCompiledModel(
-                    self.handle.raw,
-                    0,
-                    inputs.len(),
-                    inputs.as_ptr(),
-                    outputs.len(),
-                    outputs.as_ptr()
-                )
+            let (model, guard) = (self.handle.raw, (&raw mut guard).cast());
+            call!(api, SetCompiledModelCancellationFunction(model, guard, would_overflow)).and_then(
+                |()| {
+                    call!(
+                        api,
+                        RunCompiledModel(
+                            model,
+                            0,
+                            inputs.len(),
+                            inputs.as_ptr(),
+                            outputs.len(),
+                            outputs.as_ptr()
+                        )
+                    )
+                },
             )
         };
+        drop(guard);
         self.explain(result)
     }
 
@@ -209,7 +235,26 @@ impl CompiledModel {
 
 pub struct Buffer {
     handle: Owned,
+    dtype: DType,
     pub memory: Memory,
+}
+
+/// Stops a run before an output outgrows its buffer. LiteRT's own check looks at the wrong
+/// operators once XNNPACK has taken some over, and the heap is overwritten.
+struct OverflowGuard<'a> {
+    model: &'a CompiledModel,
+    outputs: &'a [Buffer],
+    layouts: SmallVec<[Layout; 16]>,
+}
+
+/// LiteRT asks between sizing an operator's result and running the operator.
+unsafe extern "C" fn would_overflow(guard: *mut c_void) -> bool {
+    // SAFETY: `run` passes its guard, and does not use it meanwhile.
+    let OverflowGuard { model, outputs, layouts } = unsafe { &mut *guard.cast() };
+    let fits = |(buffer, layout): (&Buffer, &Layout)| {
+        byte_len(buffer.dtype, &layout.shape()).is_ok_and(|len| len <= buffer.memory.len())
+    };
+    model.read_layouts(layouts, false).is_err() || !outputs.iter().zip(layouts.iter()).all(fits)
 }
 
 unsafe extern "C" fn free_payload(payload: *mut c_void) {

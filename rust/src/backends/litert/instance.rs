@@ -5,11 +5,13 @@ use std::sync::Arc;
 use super::handles::{Buffer, CompiledModel, Model};
 use super::sys::Layout;
 use crate::error::{Error, Result};
-use crate::formats::tflite::Endpoint;
+use crate::formats::tflite::Interface;
 use crate::tensor::{DType, Shape, Tensor, TensorRef, TensorSpec, byte_len, show_shape};
 
 pub struct Instance {
     compiled: CompiledModel,
+    model: Arc<Model>,
+    interface: Arc<Interface>,
     pub threads: usize,
     shapes: Vec<Shape>,
     /// The inputs, then the variables; empty until the first run at these shapes. Inputs are
@@ -24,25 +26,23 @@ fn layout(shape: &[usize]) -> Result<Layout> {
     Layout::new(shape).ok_or_else(beyond)
 }
 
-fn bytes_needed(spec: &TensorSpec, layout: &Layout) -> Result<usize> {
-    byte_len(spec.dtype, &layout.shape())
-}
-
 impl Instance {
-    pub fn new(model: &Arc<Model>, inputs: &[Endpoint], threads: usize) -> Result<Self> {
+    pub fn new(model: &Arc<Model>, interface: &Arc<Interface>, threads: usize) -> Result<Self> {
         Ok(Self {
             compiled: CompiledModel::create(model, threads)?,
+            model: model.clone(),
+            interface: interface.clone(),
             threads,
-            shapes: inputs.iter().map(|input| input.initial_shape.clone()).collect(),
+            shapes: interface.inputs.iter().map(|input| input.initial_shape.clone()).collect(),
             buffers: Vec::new(),
             outputs: Vec::new(),
         })
     }
 
     /// Prepares the operators for the present input shapes, and returns the outputs' shapes.
-    pub fn prepare(&mut self, output_count: usize) -> Result<impl Iterator<Item = Shape>> {
-        self.outputs = self.compiled.output_layouts(output_count, true)?;
-        Ok(self.outputs.iter().map(Layout::shape))
+    pub fn prepare(&mut self) -> Result<Vec<Shape>> {
+        self.outputs = self.compiled.output_layouts(self.interface.outputs.len(), true)?;
+        Ok(self.outputs.iter().map(Layout::shape).collect())
     }
 
     pub fn has_shapes_of(&self, inputs: &[TensorRef]) -> bool {
@@ -50,77 +50,82 @@ impl Instance {
     }
 
     /// After a failure the interpreter's state is unknown, and the instance must be dropped.
-    pub fn run(
-        &mut self,
-        inputs: &[TensorRef],
-        variables: &[Endpoint],
-        outputs: &[TensorSpec],
-    ) -> Result<Vec<Tensor>> {
-        if self.buffers.is_empty() || !self.has_shapes_of(inputs) {
-            self.resize(inputs, variables, outputs.len())?;
-        }
-        for (buffer, input) in self.buffers.iter_mut().zip(inputs) {
-            buffer.memory.write(0, input.bytes);
-        }
+    pub fn run(&mut self, inputs: &[TensorRef]) -> Result<Vec<Tensor>> {
+        let mut capacities = Shape::from_elem(0, self.interface.outputs.len());
         loop {
-            for (buffer, variable) in self.buffers[inputs.len()..].iter_mut().zip(variables) {
-                buffer.memory.fill(reset_byte(&variable.spec));
-            }
-            let mut buffers = Vec::with_capacity(outputs.len());
-            for (spec, layout) in outputs.iter().zip(&self.outputs) {
-                buffers.push(self.compiled.buffer(
-                    spec.dtype,
-                    *layout,
-                    bytes_needed(spec, layout)?,
-                )?);
+            self.write_inputs(inputs)?;
+            self.grow(&mut capacities)?;
+            let mut buffers = Vec::with_capacity(capacities.len());
+            for ((dtype, layout), &capacity) in self.output_types().zip(&capacities) {
+                buffers.push(self.compiled.buffer(dtype, layout, capacity)?);
             }
             let outcome = self.compiled.run(&self.buffers, &mut buffers);
             // The size of an output may depend on the data. It is known once its operator has
             // run, also if the buffer then proved too small; that run is repeated.
-            match self.compiled.output_layouts(outputs.len(), false) {
+            match self.compiled.output_layouts(capacities.len(), false) {
                 Ok(layouts) => self.outputs = layouts,
                 Err(error) => return outcome.and(Err(error)),
             }
-            let mut fitted = true;
-            for ((spec, layout), buffer) in outputs.iter().zip(&self.outputs).zip(&buffers) {
-                fitted &= bytes_needed(spec, layout)? <= buffer.memory.len();
-            }
-            if fitted {
+            if !self.grow(&mut capacities)? {
                 outcome?;
-                let results = outputs.iter().zip(&self.outputs).zip(buffers);
+                let results = self.output_types().zip(buffers);
                 return results
-                    .map(|((spec, layout), buffer)| {
-                        Tensor::new(spec.dtype, &layout.shape(), buffer.memory)
+                    .map(|((dtype, layout), buffer)| {
+                        Tensor::new(dtype, &layout.shape(), buffer.memory)
                     })
                     .collect();
+            }
+            if self.interface.has_hidden_state {
+                *self = Self::new(&self.model, &self.interface, self.threads)?;
             }
         }
     }
 
-    fn resize(
-        &mut self,
-        inputs: &[TensorRef],
-        variables: &[Endpoint],
-        output_count: usize,
-    ) -> Result<()> {
-        let unfit = |error| {
-            let shapes: Vec<String> = inputs.iter().map(|input| show_shape(input.shape)).collect();
-            Error::Input(format!("the model cannot run on shapes {}: {error}", shapes.join(", ")))
-        };
+    fn output_types(&self) -> impl Iterator<Item = (DType, Layout)> {
+        self.interface
+            .outputs
+            .iter()
+            .map(|output| output.spec.dtype)
+            .zip(self.outputs.iter().copied())
+    }
+
+    /// Raises each capacity to what its output last needed, and tells whether any was less.
+    fn grow(&self, capacities: &mut [usize]) -> Result<bool> {
+        let mut grown = false;
+        for ((dtype, layout), capacity) in self.output_types().zip(capacities) {
+            let needed = byte_len(dtype, &layout.shape())?;
+            grown |= needed > *capacity;
+            *capacity = needed.max(*capacity);
+        }
+        Ok(grown)
+    }
+
+    /// Also resets the variables.
+    fn write_inputs(&mut self, inputs: &[TensorRef]) -> Result<()> {
+        if self.buffers.is_empty() || !self.has_shapes_of(inputs) {
+            self.resize(inputs).map_err(|error| unfit(inputs, &error))?;
+        }
+        let (given, state) = self.buffers.split_at_mut(inputs.len());
+        for (buffer, input) in given.iter_mut().zip(inputs) {
+            buffer.memory.write(0, input.bytes);
+        }
+        for (buffer, variable) in state.iter_mut().zip(&self.interface.variables) {
+            buffer.memory.fill(reset_byte(&variable.spec));
+        }
+        Ok(())
+    }
+
+    fn resize(&mut self, inputs: &[TensorRef]) -> Result<()> {
         for (index, input) in inputs.iter().enumerate() {
             if *self.shapes[index] != *input.shape {
-                // LiteRT takes a size of zero, and XNNPACK then writes outside its buffers.
-                if input.shape.contains(&0) {
-                    return Err(unfit(Error::Input("LiteRT cannot resize to nothing".into())));
-                }
-                self.compiled.resize(index, &layout(input.shape)?).map_err(unfit)?;
+                self.compiled.resize(index, &layout(input.shape)?)?;
                 self.shapes[index] = Shape::from_slice(input.shape);
             }
         }
-        self.outputs = self.compiled.output_layouts(output_count, true).map_err(unfit)?;
+        self.prepare()?;
         let given = inputs.iter().map(|input| (input.dtype, input.shape));
-        let state =
-            variables.iter().map(|variable| (variable.spec.dtype, &*variable.initial_shape));
+        let variables = self.interface.variables.iter();
+        let state = variables.map(|variable| (variable.spec.dtype, &*variable.initial_shape));
         self.buffers = (given.chain(state))
             .map(|(dtype, shape)| {
                 self.compiled.buffer(dtype, layout(shape)?, byte_len(dtype, shape)?)
@@ -128,6 +133,11 @@ impl Instance {
             .collect::<Result<_>>()?;
         Ok(())
     }
+}
+
+pub fn unfit(inputs: &[TensorRef], cause: &dyn std::fmt::Display) -> Error {
+    let shapes: Vec<String> = inputs.iter().map(|input| show_shape(input.shape)).collect();
+    Error::Input(format!("the model cannot run on shapes {}: {cause}", shapes.join(", ")))
 }
 
 /// As the interpreter resets a variable: int8 to its zero point, the rest to zero bytes.

@@ -54,8 +54,12 @@ impl Layout {
         Some(layout)
     }
 
+    pub fn rank(&self) -> usize {
+        self.rank as usize & 0x7f
+    }
+
     pub fn dimensions(&self) -> &[i32] {
-        &self.dimensions[..MAX_RANK.min(self.rank as usize & 0x7f)]
+        &self.dimensions[..self.rank()]
     }
 
     pub fn shape(&self) -> Shape {
@@ -144,5 +148,6 @@ functions! {
     CompiledModelClearErrors(Handle) -> Status;
     CreateTensorBufferFromHostMemory(*const RankedType, *mut u8, usize, Option<Destroy>, *mut Handle) -> Status;
     DestroyTensorBuffer(Handle);
+    SetCompiledModelCancellationFunction(Handle, *mut c_void, unsafe extern "C" fn(*mut c_void) -> bool) -> Status;
     RunCompiledModel(Handle, usize, usize, *const Handle, usize, *const Handle) -> Status;
 }

@@ -1,10 +1,12 @@
 //! ONNX models, read far enough to find precompiled parts and to cut the graph around them.
 
 mod proto;
+mod skim;
 mod split;
 
 use bytes::Bytes;
 use prost::Message;
+pub use skim::is_plain;
 pub use split::{ContextNode, ContextSource, CpuNodes, Stage};
 
 use crate::error::{Error, Result};

@@ -40,7 +40,7 @@ pub struct CpuNodes {
     outputs: Vec<String>,
 }
 
-fn is_context(node: &proto::Node) -> bool {
+pub(super) fn is_context(node: &proto::Node) -> bool {
     node.op_type == "EPContext"
 }
 

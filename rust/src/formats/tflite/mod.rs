@@ -25,6 +25,10 @@ pub struct Model<'a> {
     subgraphs: Vec<Subgraph<'a>>,
     /// The subgraph of the chosen signature.
     entry: usize,
+    pub interface: Interface,
+}
+
+pub struct Interface {
     pub inputs: Vec<Endpoint>,
     pub outputs: Vec<Endpoint>,
     /// The variable tensors of the entry subgraph, such as the state of a fused LSTM.
@@ -40,7 +44,6 @@ struct Subgraph<'a> {
 }
 
 /// A tensor at the edge of the entry subgraph.
-#[derive(Clone)]
 pub struct Endpoint {
     pub spec: TensorSpec,
     /// The shape that it has until an input is resized.
@@ -62,17 +65,15 @@ impl<'a> Model<'a> {
         let entry = signature.map_or(Ok(0), |table| table.index(signature::SUBGRAPH))?;
         let main = subgraphs.get(entry).ok_or_else(|| damaged("a subgraph is missing"))?;
         let names = |slot| signature.map_or(Ok(Vec::new()), |table| table.tables(slot));
-        Ok(Self {
+        let interface = Interface {
             inputs: main.endpoints("input", subgraph::INPUTS, &names(signature::INPUTS)?)?,
             outputs: main.endpoints("output", subgraph::OUTPUTS, &names(signature::OUTPUTS)?)?,
             variables: (main.variables()?.into_iter())
                 .map(|index| main.endpoint("variable", index, String::new()))
                 .collect::<Result<_>>()?,
             has_hidden_state: has_hidden_state(&subgraphs, entry, &codes)?,
-            root,
-            subgraphs,
-            entry,
-        })
+        };
+        Ok(Self { root, subgraphs, entry, interface })
     }
 }
 
@@ -152,7 +153,8 @@ fn builtin_code(table: Table) -> Result<u32> {
     Ok(u32::from_le_bytes(table.scalar(operator_code::CODE)?).max(narrow.into()))
 }
 
-/// Checks indices too: one just past the end would otherwise reach what the rewrite adds.
+/// Checks indices too: one just past the end would otherwise reach what the rewrite adds, and
+/// LiteRT never checks those of intermediates.
 fn read_subgraphs(root: Table<'_>, code_count: usize) -> Result<Vec<Subgraph<'_>>> {
     let mut subgraphs = Vec::new();
     let mut objects = 0;
@@ -166,7 +168,9 @@ fn read_subgraphs(root: Table<'_>, code_count: usize) -> Result<Vec<Subgraph<'_>
         }
         for op in &operators {
             let used = [op.ints(operator::INPUTS)?, op.ints(operator::OUTPUTS)?].concat();
+            let intermediates = op.ints(operator::INTERMEDIATES)?;
             if op.index(operator::CODE_INDEX)? >= code_count
+                || intermediates.iter().any(|&index| index as usize >= tensors.len())
                 || used.iter().any(|&index| i64::from(index) >= tensors.len() as i64)
             {
                 return Err(damaged("an operator's code or tensor index is out of range"));

@@ -63,7 +63,7 @@ impl Model<'_> {
         let mut codes = old(&self.root.tables(model::OPERATOR_CODES)?);
         let (mut tensors, mut operators) = (old(&main.tensors), old(&main.operators));
         let mut outputs = Vec::new();
-        for output in &self.outputs {
+        for output in &self.interface.outputs {
             let source = main.tensors[output.tensor];
             let described = [tensor::SHAPE, tensor::QUANTIZATION, tensor::SHAPE_SIGNATURE];
             let mut copy = kept(source, &described)?;
@@ -78,8 +78,13 @@ impl Model<'_> {
             outputs.push(tensors.len());
             tensors.push(Value::Table(copy));
         }
-        let inputs: Vec<usize> =
-            self.inputs.iter().chain(&self.variables).map(|input| input.tensor).collect();
+        let inputs: Vec<usize> = self
+            .interface
+            .inputs
+            .iter()
+            .chain(&self.interface.variables)
+            .map(|input| input.tensor)
+            .collect();
 
         let mut entry = kept(main.table, &[subgraph::NAME])?;
         entry.extend([
