@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from npuasync._compile import Settings
 from npuasync._libraries import Libraries
 
+__all__ = ["Call", "Port", "Session", "__version__", "compile", "discover", "forked"]
 __version__: str
 
 _T = TypeVar("_T")

@@ -92,7 +92,8 @@ impl Lane {
             deadline,
             admission: OnceLock::new(),
         });
-        self.queue.admit(self.id, Job { request: request.clone(), inputs }, overflow)?;
+        let elements = inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum();
+        self.queue.admit(self.id, Job { request: request.clone(), inputs, elements }, overflow)?;
         if let Some(Err(error)) = deadline.map(|deadline| deadlines::watch(&request, deadline)) {
             request.abort(error);
         }

@@ -5,6 +5,7 @@
 pub mod background;
 mod deadlines;
 mod lane;
+mod pace;
 mod promise;
 mod queue;
 mod request;

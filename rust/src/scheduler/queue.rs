@@ -3,19 +3,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::lane::{Loaded, Overflow};
+use super::pace::{Pace, Run};
 use super::worker::Crew;
 use super::{Input, Request};
 use crate::backends::Load;
 use crate::error::{Error, Result};
 use crate::process::PerProcess;
-
-/// Stands in for the run time of a model that has not run yet.
-const UNKNOWN_RUN_TIME: Duration = Duration::from_millis(1);
 
 pub type LaneId = u64;
 
@@ -28,6 +25,8 @@ pub struct Place {
 pub struct Job {
     pub request: Arc<Request>,
     pub inputs: Vec<Input>,
+    /// In all the inputs.
+    pub elements: usize,
 }
 
 /// A job that a worker has taken.
@@ -63,8 +62,7 @@ struct LaneState {
     workers: usize,
     max_queue: usize,
     closing: bool,
-    /// Of the latest runs, newest first.
-    run_times: [Duration; 3],
+    pace: Pace,
 }
 
 static QUEUES: PerProcess<Mutex<BTreeMap<&'static str, &'static Queue>>> = PerProcess::new();
@@ -83,12 +81,6 @@ pub fn stop_all() -> bool {
 impl LaneState {
     fn is_ready(&self) -> bool {
         !self.jobs.is_empty() && self.running < self.workers
-    }
-
-    /// The median: a run during which its worker lost the core says nothing of the next.
-    fn expected(&self) -> Duration {
-        let [a, b, c] = self.run_times;
-        a.clamp(b.min(c), b.max(c))
     }
 }
 
@@ -115,7 +107,7 @@ impl Queue {
             workers,
             max_queue,
             closing: false,
-            run_times: [UNKNOWN_RUN_TIME; 3],
+            pace: Pace::default(),
         };
         state.lanes.insert(id, lane);
         self.resize_crew(&mut state);
@@ -130,7 +122,7 @@ impl Queue {
         if overflow == Overflow::Reject && lane.jobs.len() >= lane.max_queue {
             return Err(Error::Overloaded { limit: lane.max_queue });
         }
-        let expected = lane.expected();
+        let expected = lane.pace.expect(job.elements);
         let place = Place { lane: id, turn: state.number() };
         job.request.admission.get_or_init(|| (place, expected));
         self.update(&mut state, id, |lane| lane.jobs.insert(place.turn, job));
@@ -153,10 +145,10 @@ impl Queue {
 
     pub(super) fn take(&self, state: &mut State) -> Option<Task> {
         let id = *state.ready.front().filter(|_| !state.stopped)?;
-        let (job, model, expected) = self.update(state, id, |lane| {
+        let (expected, job, model) = self.update(state, id, |lane| {
             lane.running += 1;
             let (_, job) = lane.jobs.pop_first().expect("a ready lane has a job");
-            (job, lane.model.clone(), lane.expected())
+            (lane.pace.expect(job.elements), job, lane.model.clone())
         })?;
         if state.ready.front() == Some(&id) {
             state.ready.rotate_left(1);
@@ -165,21 +157,20 @@ impl Queue {
         Some(Task { job, model, lane: id, load: Load { crowded, expected } })
     }
 
-    /// `run_time` is `None` for a task that was not run, or failed.
-    pub(super) fn finish(&self, state: &mut State, id: LaneId, run_time: Option<Duration>) {
+    /// `run` is `None` for a task that was not run, or failed.
+    pub(super) fn finish(&self, state: &mut State, id: LaneId, run: Option<Run>) {
         self.update(state, id, |lane| {
             lane.running -= 1;
-            if let Some(latest) = run_time {
-                lane.run_times = [latest, lane.run_times[0], lane.run_times[1]];
-            }
+            run.into_iter().for_each(|run| lane.pace.record(run));
         });
     }
 
     /// Gets a worker for the next job, if that is worth it.
     pub(super) fn staff(&'static self, state: MutexGuard<State>) -> Result<()> {
         let Some(lane) = state.ready.front().map(|id| &state.lanes[id]) else { return Ok(()) };
-        let waiting =
-            lane.expected().saturating_mul(lane.jobs.len().try_into().unwrap_or(u32::MAX));
+        let (_, newest) = lane.jobs.last_key_value().expect("a ready lane has a job");
+        let count = lane.jobs.len().try_into().unwrap_or(u32::MAX);
+        let waiting = lane.pace.expect(newest.elements).saturating_mul(count);
         self.summon(state, waiting)
     }
 

@@ -13,7 +13,8 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::lane::Loaded;
-use super::queue::{Queue, State, Task};
+use super::pace::Run;
+use super::queue::{Job, Queue, State, Task};
 use super::spin::Backoff;
 use super::{Input, background};
 use crate::backends::Load;
@@ -57,8 +58,8 @@ impl Queue {
         waiting: Duration,
     ) -> Result<()> {
         let crew = &mut state.crew;
-        let can_wait =
-            crew.dozing > 0 && crew.running_time + waiting < WORTH_A_WORKER * crew.running as u32;
+        let can_wait = crew.dozing > 0
+            && crew.running_time.saturating_add(waiting) < WORTH_A_WORKER * crew.running as u32;
         if crew.searching > 0 || can_wait {
             return Ok(());
         }
@@ -80,21 +81,20 @@ impl Queue {
         let mut backoff = Backoff::default();
         let mut next = self.search(Weak::new());
         while let Some(Task { job, model, lane, load }) = next {
-            let (request, started) = (job.request, Instant::now());
+            let (Job { request, mut inputs, elements }, started) = (job, Instant::now());
             let wanted = request.deadline.is_none_or(|deadline| started < deadline)
                 && !request.promise.signal().is_settled();
-            let mut inputs = job.inputs;
             let outcome = if wanted {
                 contain_panic(|| execute(model.plan(), &mut inputs, load))
             } else {
                 Err(Error::Timeout)
             };
-            let run_time = outcome.is_ok().then(|| started.elapsed());
+            let run = outcome.is_ok().then(|| Run { time: started.elapsed(), elements });
             drop(inputs);
 
             // Before the caller hears, so that its next request finds this worker searching.
             let mut state = self.state.lock();
-            self.finish(&mut state, lane, run_time);
+            self.finish(&mut state, lane, run);
             let crew = &mut state.crew;
             (crew.running, crew.searching) = (crew.running - 1, crew.searching + 1);
             crew.running_time -= load.expected;
