@@ -11,13 +11,13 @@ use std::time::Duration;
 pub use library::Location;
 
 use crate::error::Result;
-use crate::tensor::{Tensor, TensorRef, TensorSpec};
+use crate::tensor::{TensorRef, TensorSpec, Tensors};
 
 /// A compiled model. Callers have checked the inputs against its specs: drivers do not.
 pub trait Executable: Send + Sync {
     fn inputs(&self) -> &[TensorSpec];
     fn outputs(&self) -> &[TensorSpec];
-    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>>;
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors>;
     /// Requests have stopped coming, so whatever spins in wait for the next may stop.
     fn rest(&self) {}
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec};
+use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec, Tensors};
 
 /// Values are numbered in the order in which they appear: the inputs, then each link's outputs.
 pub struct Chain {
@@ -79,7 +79,7 @@ impl Executable for Chain {
         &self.outputs
     }
 
-    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let mut made: Vec<Tensor> = Vec::with_capacity(self.values.len() - self.input_count);
         for link in &self.links {
             let read = |&number: &usize| match number.checked_sub(self.input_count) {

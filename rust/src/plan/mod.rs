@@ -17,7 +17,7 @@ pub use validate::Signature;
 use crate::backends::{Executable, Load, litert, onnxruntime, qnn};
 use crate::error::{Error, Result};
 use crate::formats::{Model, onnx, select_graph};
-use crate::tensor::{Memory, Tensor, TensorRef};
+use crate::tensor::{Memory, TensorRef, Tensors};
 use devices::Wanted;
 
 pub enum Source {
@@ -101,7 +101,7 @@ impl Plan {
     }
 
     /// The inputs must have passed the signature's checks.
-    pub fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+    pub fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let outputs = self.executable.execute(inputs, load);
         outputs.or_else(|error| zero_rows::answer(&*self.executable, inputs, load).ok_or(error))
     }

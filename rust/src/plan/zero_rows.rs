@@ -3,14 +3,10 @@
 //! Two trial runs, of one row and of two, show which axis of each output counts the rows.
 
 use crate::backends::{Executable, Load};
-use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec};
+use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec, Tensors};
 
 /// `None` where the inputs have rows, or some output would not be empty.
-pub fn answer(
-    executable: &dyn Executable,
-    inputs: &[TensorRef],
-    load: Load,
-) -> Option<Vec<Tensor>> {
+pub fn answer(executable: &dyn Executable, inputs: &[TensorRef], load: Load) -> Option<Tensors> {
     let is_empty_batch = |spec: &TensorSpec, input: &TensorRef| {
         input.shape.first() == Some(&0)
             && spec.shape.as_ref().is_none_or(|dims| dims[0].size().is_none())

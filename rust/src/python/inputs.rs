@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
 
 use crate::error::Error;
 use crate::plan::Signature;
-use crate::scheduler::Input;
+use crate::scheduler::{Input, Inputs};
 use crate::tensor::{DType, Strided, TensorSpec, byte_len};
 
 /// Up to here a copy is cheaper than borrowing the array.
@@ -21,13 +21,13 @@ pub fn extract(
     signature: &Signature,
     names: &[Py<PyString>],
     copy: bool,
-) -> PyResult<Vec<Input>> {
+) -> PyResult<Inputs> {
     let convert = |index: usize, value: &Bound<PyAny>| convert(value, signature, index, copy);
     let misfit = |problem: String| {
         let names: Vec<&str> = signature.inputs.iter().map(|spec| spec.name.as_str()).collect();
         PyErr::from(Error::Input(format!("{problem}; the model's inputs are {names:?}")))
     };
-    let mut inputs = Vec::with_capacity(names.len());
+    let mut inputs = Inputs::with_capacity(names.len());
     if let Ok(tuple) = given.cast::<PyTuple>() {
         if tuple.len() != names.len() {
             let count = tuple.len();

@@ -7,7 +7,7 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::tensor::{Tensor, TensorSpec};
+use crate::tensor::{Tensor, TensorSpec, Tensors};
 
 /// Up to here numpy's own memory and a copy are cheaper than an object that owns ours.
 const SMALL_BYTES: usize = 4 << 10;
@@ -32,11 +32,7 @@ impl Outputs {
         specs.iter().map(describe).collect::<PyResult<_>>().map(Self)
     }
 
-    pub fn to_dict<'py>(
-        &self,
-        py: Python<'py>,
-        tensors: Vec<Tensor>,
-    ) -> PyResult<Bound<'py, PyDict>> {
+    pub fn to_dict<'py>(&self, py: Python<'py>, tensors: Tensors) -> PyResult<Bound<'py, PyDict>> {
         let dict = PyDict::new(py);
         for ((name, dtype), tensor) in self.0.iter().zip(tensors) {
             dict.set_item(name, to_array(dtype.bind(py), tensor)?)?;

@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::queue::{Job, LaneId, Queue};
-use super::{Input, Promise, Request, background, deadlines};
+use super::queue::{LaneId, Queue};
+use super::{Inputs, Promise, Request, background, deadlines};
 use crate::error::{Error, Result};
 use crate::plan::{CPU, Plan, Signature};
 use crate::process::{cores, generation};
@@ -77,7 +77,7 @@ impl Lane {
     /// a request that may wait keeps its turn behind the others.
     pub fn submit(
         &self,
-        inputs: Vec<Input>,
+        inputs: Inputs,
         deadline: Option<Instant>,
         overflow: Overflow,
     ) -> Result<Arc<Request>> {
@@ -88,12 +88,13 @@ impl Lane {
         }
         let request = Arc::new(Request {
             promise: Promise::default(),
+            elements: inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum(),
+            inputs: inputs.into(),
             queue: self.queue,
             deadline,
             admission: OnceLock::new(),
         });
-        let elements = inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum();
-        self.queue.admit(self.id, Job { request: request.clone(), inputs, elements }, overflow)?;
+        self.queue.admit(self.id, &request, overflow)?;
         if let Some(Err(error)) = deadline.map(|deadline| deadlines::watch(&request, deadline)) {
             request.abort(error);
         }
@@ -113,10 +114,9 @@ impl Lane {
     /// Ends the requests that have not started.
     pub fn abort_queued(&self) {
         if !self.is_inherited() {
-            for job in self.queue.withdraw_all(self.id) {
-                job.request
-                    .promise
-                    .settle(Err(Error::Closed("the session was closed before the request ran")));
+            for request in self.queue.withdraw_all(self.id) {
+                request.take_inputs();
+                request.abort(Error::Closed("the session was closed before the request ran"));
             }
         }
     }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use lane::{Lane, Limits, Overflow};
 pub use promise::{Promise, Signal};
-pub use request::{Input, Request};
+pub use request::{Input, Inputs, Request};
 pub use spin::{BRIEF, Backoff};
 
 /// For the end of the process: starts no more requests, and gives those in a driver, and any

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
+use super::Request;
 use super::lane::{Loaded, Overflow};
 use super::pace::{Pace, Run};
 use super::worker::Crew;
-use super::{Input, Request};
 use crate::backends::Load;
 use crate::error::{Error, Result};
 use crate::process::PerProcess;
@@ -22,16 +23,9 @@ pub struct Place {
     turn: u64,
 }
 
-pub struct Job {
-    pub request: Arc<Request>,
-    pub inputs: Vec<Input>,
-    /// In all the inputs.
-    pub elements: usize,
-}
-
-/// A job that a worker has taken.
+/// A request that a worker has taken.
 pub struct Task {
-    pub job: Job,
+    pub request: Arc<Request>,
     pub model: Arc<Loaded>,
     pub lane: LaneId,
     pub load: Load,
@@ -48,7 +42,7 @@ pub struct Queue {
 #[derive(Default)]
 pub struct State {
     lanes: BTreeMap<LaneId, LaneState>,
-    /// The lanes that have a job and room to run it. They take turns.
+    /// The lanes that have a request and room to run it. They take turns.
     ready: VecDeque<LaneId>,
     next_number: u64,
     stopped: bool,
@@ -57,7 +51,7 @@ pub struct State {
 
 struct LaneState {
     model: Arc<Loaded>,
-    jobs: BTreeMap<u64, Job>,
+    requests: BTreeMap<u64, Arc<Request>>,
     running: usize,
     workers: usize,
     max_queue: usize,
@@ -80,7 +74,7 @@ pub fn stop_all() -> bool {
 
 impl LaneState {
     fn is_ready(&self) -> bool {
-        !self.jobs.is_empty() && self.running < self.workers
+        !self.requests.is_empty() && self.running < self.workers
     }
 }
 
@@ -99,10 +93,10 @@ impl Queue {
     pub(super) fn open(&self, model: Loaded, workers: usize, max_queue: usize) -> LaneId {
         let mut state = self.state.lock();
         let id = state.number();
-        let (model, jobs) = (Arc::new(model), BTreeMap::new());
+        let (model, requests) = (Arc::new(model), BTreeMap::new());
         let lane = LaneState {
             model,
-            jobs,
+            requests,
             running: 0,
             workers,
             max_queue,
@@ -114,29 +108,35 @@ impl Queue {
         id
     }
 
-    pub fn admit(&'static self, id: LaneId, job: Job, overflow: Overflow) -> Result<()> {
-        // A refused job is dropped after the lock: freeing its arrays may run any code.
+    pub fn admit(
+        &'static self,
+        id: LaneId,
+        request: &Arc<Request>,
+        overflow: Overflow,
+    ) -> Result<()> {
         let mut state = self.state.lock();
         let lane = state.lanes.get(&id).filter(|lane| !lane.closing);
         let lane = lane.ok_or(Error::Closed("the session is closed"))?;
-        if overflow == Overflow::Reject && lane.jobs.len() >= lane.max_queue {
+        if overflow == Overflow::Reject && lane.requests.len() >= lane.max_queue {
             return Err(Error::Overloaded { limit: lane.max_queue });
         }
-        let expected = lane.pace.expect(job.elements);
+        let expected = lane.pace.expect(request.elements);
         let place = Place { lane: id, turn: state.number() };
-        job.request.admission.get_or_init(|| (place, expected));
-        self.update(&mut state, id, |lane| lane.jobs.insert(place.turn, job));
-        self.staff(state).inspect_err(|_| self.withdraw(place))
+        request.admission.get_or_init(|| (place, expected));
+        self.update(&mut state, id, |lane| lane.requests.insert(place.turn, request.clone()));
+        self.summon(state).inspect_err(|_| _ = self.withdraw(place))
     }
 
-    pub fn withdraw(&self, place: Place) {
-        let _job =
-            self.update(&mut self.state.lock(), place.lane, |lane| lane.jobs.remove(&place.turn));
+    /// Tells whether the request was still queued.
+    pub fn withdraw(&self, place: Place) -> bool {
+        let remove = |lane: &mut LaneState| lane.requests.remove(&place.turn);
+        self.update(&mut self.state.lock(), place.lane, remove).flatten().is_some()
     }
 
-    pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Job> {
-        let jobs = self.update(&mut self.state.lock(), id, |lane| std::mem::take(&mut lane.jobs));
-        jobs.unwrap_or_default().into_values()
+    pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Arc<Request>> {
+        let requests =
+            self.update(&mut self.state.lock(), id, |lane| std::mem::take(&mut lane.requests));
+        requests.unwrap_or_default().into_values()
     }
 
     pub fn close(&self, id: LaneId) {
@@ -145,16 +145,16 @@ impl Queue {
 
     pub(super) fn take(&self, state: &mut State) -> Option<Task> {
         let id = *state.ready.front().filter(|_| !state.stopped)?;
-        let (expected, job, model) = self.update(state, id, |lane| {
+        let (expected, request, model) = self.update(state, id, |lane| {
             lane.running += 1;
-            let (_, job) = lane.jobs.pop_first().expect("a ready lane has a job");
-            (lane.pace.expect(job.elements), job, lane.model.clone())
+            let (_, request) = lane.requests.pop_first().expect("a ready lane has a request");
+            (lane.pace.expect(request.elements), request, lane.model.clone())
         })?;
         if state.ready.front() == Some(&id) {
             state.ready.rotate_left(1);
         }
         let crowded = state.crew.running > 0 || !state.ready.is_empty();
-        Some(Task { job, model, lane: id, load: Load { crowded, expected } })
+        Some(Task { request, model, lane: id, load: Load { crowded, expected } })
     }
 
     /// `run` is `None` for a task that was not run, or failed.
@@ -163,15 +163,6 @@ impl Queue {
             lane.running -= 1;
             run.into_iter().for_each(|run| lane.pace.record(run));
         });
-    }
-
-    /// Gets a worker for the next job, if that is worth it.
-    pub(super) fn staff(&'static self, state: MutexGuard<State>) -> Result<()> {
-        let Some(lane) = state.ready.front().map(|id| &state.lanes[id]) else { return Ok(()) };
-        let (_, newest) = lane.jobs.last_key_value().expect("a ready lane has a job");
-        let count = lane.jobs.len().try_into().unwrap_or(u32::MAX);
-        let waiting = lane.pace.expect(newest.elements).saturating_mul(count);
-        self.summon(state, waiting)
     }
 
     /// Every change to a lane goes through here, which keeps `ready` true and retires the lane.
@@ -193,7 +184,7 @@ impl Queue {
             }
             self.has_work.store(!state.ready.is_empty(), Relaxed);
         }
-        if lane.closing && lane.jobs.is_empty() && lane.running == 0 {
+        if lane.closing && lane.requests.is_empty() && lane.running == 0 {
             state.lanes.remove(&id);
             self.resize_crew(state);
         }
@@ -207,6 +198,13 @@ impl Queue {
 }
 
 impl State {
+    /// How many requests of the next lane could start, and how long each should take.
+    pub(super) fn backlog(&self) -> Option<(usize, Duration)> {
+        let lane = &self.lanes[self.ready.front()?];
+        let (_, newest) = lane.requests.last_key_value()?;
+        Some((lane.requests.len(), lane.pace.expect(newest.elements)))
+    }
+
     fn number(&mut self) -> u64 {
         self.next_number += 1;
         self.next_number

@@ -3,10 +3,15 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
 use super::queue::{Place, Queue};
 use super::{Promise, deadlines};
 use crate::error::{Error, Result};
-use crate::tensor::{DType, Strided, Tensor, TensorRef};
+use crate::tensor::{DType, Strided, Tensor, TensorRef, Tensors};
+
+pub type Inputs = SmallVec<[Input; 1]>;
 
 pub enum Input {
     Copied(Tensor),
@@ -39,7 +44,11 @@ impl Input {
 }
 
 pub struct Request {
-    pub promise: Promise<Vec<Tensor>>,
+    pub promise: Promise<Tensors>,
+    /// Taken by whoever takes the request from the queue.
+    pub(super) inputs: Mutex<Inputs>,
+    /// In all the inputs.
+    pub(super) elements: usize,
     pub(super) queue: &'static Queue,
     pub(super) deadline: Option<Instant>,
     /// Where it was queued, and how long its model's runs took then.
@@ -53,10 +62,14 @@ impl Request {
         if self.promise.signal().is_settled() {
             return false;
         }
-        if let Some(&(place, _)) = self.admission.get() {
-            self.queue.withdraw(place);
+        if self.admission.get().is_some_and(|&(place, _)| self.queue.withdraw(place)) {
+            self.take_inputs();
         }
         self.promise.settle(Err(error))
+    }
+
+    pub(super) fn take_inputs(&self) -> Inputs {
+        std::mem::take(&mut self.inputs.lock())
     }
 
     pub fn expected_run_time(&self) -> Option<Duration> {

@@ -10,7 +10,7 @@ use super::{Input, Lane, Limits, Overflow, Request, Signal};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
-use crate::tensor::{DType, Tensor, TensorRef, TensorSpec};
+use crate::tensor::{DType, TensorRef, TensorSpec, Tensors};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const PANIC: u8 = 255;
@@ -30,11 +30,11 @@ impl Executable for Echo {
         &[]
     }
 
-    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Vec<Tensor>> {
+    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Tensors> {
         assert_ne!(inputs[0].bytes[0], PANIC, "asked to panic");
         self.started.send(inputs[0].bytes[0]).unwrap();
         self.leave.lock().recv().ok();
-        Ok(vec![inputs[0].to_tensor()?])
+        Ok([inputs[0].to_tensor()?].into())
     }
 }
 
@@ -56,7 +56,7 @@ fn submit(
     overflow: Overflow,
 ) -> Result<Arc<Request>> {
     let tensor = TensorRef { dtype: DType::U8, shape: &[], bytes: &[byte] }.to_tensor()?;
-    lane.submit(vec![Input::Copied(tensor)], deadline, overflow)
+    lane.submit([Input::Copied(tensor)].into(), deadline, overflow)
 }
 
 fn send(lane: &Lane, byte: u8) -> Arc<Request> {

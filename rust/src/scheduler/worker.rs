@@ -1,8 +1,8 @@
 //! A device's worker threads: started on demand, woken only when it pays, gone with its last lane.
 //!
-//! A worker is running a task, searching for one (spinning, or just woken), or idle. An idle
-//! worker first dozes: it looks at the queue after `DOZE` unasked. While one dozes, a short
-//! backlog is left to the workers that are awake; if that was misjudged, the cost is one `DOZE`.
+//! A worker is running a task, searching for one (spinning, or just woken), or idle. While tasks
+//! keep starting, an idle worker only dozes, and a short backlog is left to those that are awake.
+//! If none has started after a `DOZE`, that was misjudged, and the dozing worker steps in.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -14,18 +14,21 @@ use smallvec::SmallVec;
 
 use super::lane::Loaded;
 use super::pace::Run;
-use super::queue::{Job, Queue, State, Task};
+use super::queue::{Queue, State, Task};
 use super::spin::Backoff;
 use super::{Input, background};
 use crate::backends::Load;
 use crate::error::{Error, Result, contain_panic};
 use crate::plan::Plan;
 use crate::process::cores;
-use crate::tensor::Tensor;
+use crate::tensor::Tensors;
 
 const DOZE: Duration = Duration::from_millis(1);
 /// With less work than this for each running worker, another would arrive too late to help.
 const WORTH_A_WORKER: Duration = Duration::from_micros(200);
+
+/// Python makes requests no faster than this, so one worker keeps up with briefer ones.
+const CALLERS_PACE: Duration = Duration::from_micros(5);
 
 #[derive(Default)]
 pub struct Crew {
@@ -34,6 +37,8 @@ pub struct Crew {
     pub running: usize,
     /// The expected run times of the running tasks, summed.
     running_time: Duration,
+    /// Counts the tasks ever started, so that a dozing worker can see progress.
+    started: u64,
     searching: usize,
     /// The last is woken first, as its caches are the warmest.
     idle: Vec<Thread>,
@@ -51,18 +56,15 @@ impl Crew {
 }
 
 impl Queue {
-    /// Wakes or starts a worker for `waiting` worth of jobs. Fails only if the device has none.
-    pub(super) fn summon(
-        &'static self,
-        mut state: MutexGuard<State>,
-        waiting: Duration,
-    ) -> Result<()> {
-        let crew = &mut state.crew;
-        let can_wait = crew.dozing > 0
-            && crew.running_time.saturating_add(waiting) < WORTH_A_WORKER * crew.running as u32;
-        if crew.searching > 0 || can_wait {
+    /// Wakes or starts a worker if one is needed. Fails only if the device has none.
+    pub(super) fn summon(&'static self, mut state: MutexGuard<State>) -> Result<()> {
+        if !self.has_work.load(Relaxed)
+            || state.crew.searching > 0
+            || (state.crew.dozing > 0 && !needs_help(&state))
+        {
             return Ok(());
         }
+        let crew = &mut state.crew;
         if let Some(thread) = crew.idle.pop() {
             crew.searching += 1;
             drop(state);
@@ -80,8 +82,9 @@ impl Queue {
     fn work(&'static self) {
         let mut backoff = Backoff::default();
         let mut next = self.search(Weak::new());
-        while let Some(Task { job, model, lane, load }) = next {
-            let (Job { request, mut inputs, elements }, started) = (job, Instant::now());
+        while let Some(Task { request, model, lane, load }) = next {
+            let (mut inputs, elements, started) =
+                (request.take_inputs(), request.elements, Instant::now());
             let wanted = request.deadline.is_none_or(|deadline| started < deadline)
                 && !request.promise.signal().is_settled();
             let outcome = if wanted {
@@ -122,19 +125,24 @@ impl Queue {
         let crew = &mut state.crew;
         (crew.running, crew.searching) = (crew.running + 1, crew.searching - 1);
         crew.running_time += task.load.expected;
-        self.staff(state).expect("the device has this worker");
+        crew.started += 1;
+        self.summon(state).expect("the device has this worker");
         Ok(task)
     }
 
     /// Waits for a task. `None` dismisses the worker.
     fn search(&'static self, mut last_model: Weak<Loaded>) -> Option<Task> {
         let mut state = self.state.lock();
-        let mut doze = true;
+        let mut last_seen = None;
         loop {
-            state = match self.start_task(state) {
-                Ok(task) => return Some(task),
-                Err(state) => state,
-            };
+            let progressed = last_seen.replace(state.crew.started) != Some(state.crew.started);
+            if !progressed || needs_help(&state) {
+                state = match self.start_task(state) {
+                    Ok(task) => return Some(task),
+                    Err(state) => state,
+                };
+            }
+            let doze = progressed;
             let crew = &mut state.crew;
             crew.searching -= 1;
             if crew.threads > crew.limit {
@@ -159,17 +167,23 @@ impl Queue {
             let crew = &mut state.crew;
             crew.dozing -= usize::from(doze);
             // Whoever summons a worker takes it off the list and counts it as searching.
-            let unsummoned = crew.idle.iter().position(|thread| thread.id() == me.id());
-            if let Some(position) = unsummoned {
+            if let Some(position) = crew.idle.iter().position(|thread| thread.id() == me.id()) {
                 crew.idle.remove(position);
                 crew.searching += 1;
             }
-            doze = unsummoned.is_none();
         }
     }
 }
 
-fn execute(plan: &Plan, inputs: &mut [Input], load: Load) -> Result<Vec<Tensor>> {
+/// Whether the running workers have more to do than they should be left with.
+fn needs_help(state: &State) -> bool {
+    let (count, each) = state.backlog().unwrap_or_default();
+    let waiting =
+        each.saturating_sub(CALLERS_PACE).saturating_mul(count.try_into().unwrap_or(u32::MAX));
+    state.crew.running_time.saturating_add(waiting) >= WORTH_A_WORKER * state.crew.running as u32
+}
+
+fn execute(plan: &Plan, inputs: &mut [Input], load: Load) -> Result<Tensors> {
     let tensors: SmallVec<[_; 4]> = inputs.iter_mut().map(Input::pack).collect::<Result<_>>()?;
     plan.execute(&tensors, load)
 }

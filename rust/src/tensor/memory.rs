@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 const ALIGNMENT: usize = 64;
 /// XNNPACK reads up to this far past the end of a tensor.
 const SLACK: usize = 64;
+/// Small blocks all have this size, so that a thread reuses an input's for an output and the other
+/// way round. Otherwise each goes back to the other thread's heap, through cold cache lines.
+const SMALLEST_BLOCK: usize = 1024;
 #[cfg(target_os = "linux")]
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -33,8 +36,8 @@ impl Memory {
     pub fn allocate(len: usize) -> Result<Self> {
         let exhausted = || Error::OutOfMemory { bytes: len };
         // Aligning by hand keeps small blocks on malloc's per-thread path, which memalign skips.
-        let layout =
-            Layout::array::<u8>(len.saturating_add(ALIGNMENT + SLACK)).map_err(|_| exhausted())?;
+        let size = len.saturating_add(ALIGNMENT + SLACK).max(SMALLEST_BLOCK);
+        let layout = Layout::array::<u8>(size).map_err(|_| exhausted())?;
         // SAFETY: the layout is not empty.
         let block = NonNull::new(unsafe { alloc(layout) }).ok_or_else(exhausted)?;
         // SAFETY: the offset is below `ALIGNMENT`, for which the block has room.

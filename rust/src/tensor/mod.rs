@@ -13,6 +13,8 @@ pub use strided::Strided;
 use crate::error::{Error, Result};
 
 pub type Shape = smallvec::SmallVec<[usize; 5]>;
+/// The outputs of a run. Most models have one, and that needs no allocation.
+pub type Tensors = smallvec::SmallVec<[Tensor; 1]>;
 
 /// No tensor may be larger: a broadcast view can claim any size without holding it.
 const MAX_TENSOR_BYTES: u64 = 16 << 30;

@@ -17,7 +17,7 @@ use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::formats::tflite::{self, Endpoint, Interface};
 use crate::process::cores;
-use crate::tensor::{Tensor, TensorRef, TensorSpec};
+use crate::tensor::{TensorRef, TensorSpec, Tensors};
 
 /// Shorter runs lose more to handing work between threads than they gain.
 const SHORTEST_PARALLEL_RUN: Duration = Duration::from_micros(250);
@@ -126,7 +126,7 @@ impl Executable for Tflite {
         &self.outputs
     }
 
-    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         // LiteRT takes a resize to zero, and XNNPACK then writes outside its buffers.
         let emptied = |(input, spec): (&TensorRef, &TensorSpec)| {
             input.bytes.is_empty() && spec.fixed_shape().is_none()

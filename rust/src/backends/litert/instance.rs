@@ -6,7 +6,7 @@ use super::handles::{Buffer, CompiledModel, Model};
 use super::sys::Layout;
 use crate::error::{Error, Result};
 use crate::formats::tflite::Interface;
-use crate::tensor::{DType, Shape, Tensor, TensorRef, TensorSpec, byte_len, show_shape};
+use crate::tensor::{DType, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len, show_shape};
 
 pub struct Instance {
     compiled: CompiledModel,
@@ -50,7 +50,7 @@ impl Instance {
     }
 
     /// After a failure the interpreter's state is unknown, and the instance must be dropped.
-    pub fn run(&mut self, inputs: &[TensorRef]) -> Result<Vec<Tensor>> {
+    pub fn run(&mut self, inputs: &[TensorRef]) -> Result<Tensors> {
         let mut capacities = Shape::from_elem(0, self.interface.outputs.len());
         loop {
             self.write_inputs(inputs)?;

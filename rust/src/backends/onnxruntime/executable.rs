@@ -11,7 +11,7 @@ use super::Engine;
 use super::handles::{Owned, Session, Side, call};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Tensor, TensorRef, TensorSpec};
+use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
 
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
@@ -77,7 +77,7 @@ impl Executable for Onnx {
         &self.outputs.specs
     }
 
-    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Vec<Tensor>> {
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         assert_eq!(inputs.len(), self.inputs.pointers.len());
         let _share = self.uses_shared_pool.then(|| self.engine.share_cores(load));
         let (api, session) = (self.session.api, &self.session);
@@ -114,7 +114,7 @@ impl Executable for Onnx {
         // SAFETY: a successful run gives a new value for each output.
         let own = |value| unsafe { Owned::new(value, api.0.ReleaseValue) };
         let fetched: SmallVec<[_; 4]> = fetched.into_iter().map(own).collect();
-        let mut outputs: Vec<Tensor> = Vec::with_capacity(fetched.len());
+        let mut outputs = Tensors::with_capacity(fetched.len());
         for value in fetched {
             let tensor = session.unwrap(value, |address| {
                 let mut others = inputs.iter().copied().chain(outputs.iter().map(Tensor::view));

@@ -8,7 +8,7 @@ use super::sys::{self, Handle};
 use super::{Context, call};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Memory, Tensor, TensorRef, TensorSpec, show_shape};
+use crate::tensor::{Memory, Tensor, TensorRef, TensorSpec, Tensors, show_shape};
 
 pub struct Graph {
     context: Arc<Context>,
@@ -53,7 +53,7 @@ impl Executable for Graph {
         &self.output_specs
     }
 
-    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Vec<Tensor>> {
+    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Tensors> {
         let mut feeds = Vec::with_capacity(inputs.len());
         for (info, input) in self.inputs.iter().zip(inputs) {
             // The driver ignores the size that it is given, and this may be another stage's output.
@@ -70,7 +70,7 @@ impl Executable for Graph {
         let allocate = |info: &TensorInfo| {
             Tensor::new(info.spec.dtype, &info.shape, Memory::allocate(info.byte_len)?)
         };
-        let mut outputs: Vec<Tensor> = self.outputs.iter().map(allocate).collect::<Result<_>>()?;
+        let mut outputs: Tensors = self.outputs.iter().map(allocate).collect::<Result<_>>()?;
         let mut fetches: Vec<sys::Tensor> = self
             .outputs
             .iter()
