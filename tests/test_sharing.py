@@ -107,6 +107,7 @@ def test_a_loop_that_drops_a_callback_still_delivers(mlp):
             await mlp.run(X)
         for handle in asyncio.get_running_loop()._ready:
             handle.cancel()
+        await asyncio.sleep(0)
         return await asyncio.wait_for(mlp.run(X), 30)
 
     assert asyncio.run(main())["y"].shape == (1, 10)

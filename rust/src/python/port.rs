@@ -16,7 +16,7 @@ use slab::Slab;
 use super::call::Call;
 use super::mailbox::Mailbox;
 use super::waiter::Waiter;
-use crate::scheduler::{BRIEF, Backoff};
+use crate::scheduler::{BRIEF, Backoff, WORTH_A_WORKER};
 
 /// How much run time one ring of the bell may cover.
 const BATCH_TIME: Duration = Duration::from_micros(600);
@@ -120,7 +120,9 @@ impl Port {
             return Some(0.0);
         }
         let (count, run_time) = self.brief;
-        if follows_results && count > 0 && run_time < BRIEF && self.backoff.allows() {
+        // Polling takes a core, which a second worker would put to better use.
+        let one_workers = count == 1 || (count > 1 && run_time < WORTH_A_WORKER);
+        if follows_results && one_workers && self.backoff.allows() {
             self.polling_until = Some(Instant::now() + BRIEF);
             return Some(0.0);
         }

@@ -18,6 +18,7 @@ pub use lane::{Lane, Limits, Overflow};
 pub use promise::{Promise, Signal};
 pub use request::{Input, Inputs, Request};
 pub use spin::{BRIEF, Backoff};
+pub use worker::WORTH_A_WORKER;
 
 /// For the end of the process: starts no more requests, and gives those in a driver, and any
 /// compile, `patience` to return. Tells whether they all did.
