@@ -130,6 +130,7 @@ def test_each_graph_of_a_binary_in_each_info_version(shim, two_graphs, info_vers
     for name, context_model in graphs.items():
         assert_matches_provider(binary, context_model, graph=name)
         assert_matches_provider(context_model, context_model)
+        assert_matches_provider(context_model, context_model, graph=name)
     with pytest.raises(npuasync.ModelError, match=f"2 graphs; choose one of .*{name}"):
         npuasync.compile_sync(binary)
     with pytest.raises(npuasync.ModelError, match='no graph named "other"'):

@@ -56,14 +56,14 @@ impl Model {
 }
 
 /// Picks what the `graph` option names, or the only one. `noun` is what the format calls them.
-pub fn select_graph(names: &[&str], wanted: Option<&str>, noun: &str) -> Result<usize> {
+pub fn select_graph(names: &[String], wanted: Option<&str>, noun: &str) -> Result<usize> {
     match wanted {
         None if names.len() == 1 => Ok(0),
         None => Err(Error::Model(format!(
             "the model has {} {noun}s; choose one of {names:?} with the `graph` option",
             names.len()
         ))),
-        Some(wanted) => names.iter().position(|name| *name == wanted).ok_or_else(|| {
+        Some(wanted) => names.iter().position(|name| name == wanted).ok_or_else(|| {
             Error::Model(format!("the model has no {noun} named {wanted:?}; it has {names:?}"))
         }),
     }

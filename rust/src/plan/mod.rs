@@ -64,9 +64,8 @@ impl Plan {
         match Model::identify(bytes)? {
             Model::QnnContext(binary) => {
                 let context = qnn::Context::load(&libraries.qnn, &binary, wanted.qnn_unit()?)?;
-                let names = context.graph_names();
-                let names: Vec<&str> = names.iter().map(String::as_str).collect();
-                let graph = qnn::Graph::retrieve(&context, select_graph(&names, graph, "graph")?)?;
+                let index = select_graph(&context.graph_names(), graph, "graph")?;
+                let graph = qnn::Graph::retrieve(&context, index)?;
                 Ok(Self::new(context.driver.device.id, graph))
             }
             Model::Tflite(bytes) => {
@@ -74,22 +73,18 @@ impl Plan {
                 let engine = litert::Engine::open(&libraries.litert)?;
                 Ok(Self::new(CPU, litert::Tflite::load(engine, bytes, graph, options.threads)?))
             }
-            Model::Onnx(_) if graph.is_some() => Err(Error::Model(
-                "the `graph` option is for context binaries and TFLite signatures, not ONNX".into(),
-            )),
             Model::Onnx(model) if path.is_none() && model.has_external_data()? => {
                 Err(Error::Model(
                     "the model keeps its weights in other files; pass its path, not its bytes"
                         .into(),
                 ))
             }
-            Model::Onnx(model) if model.is_precompiled() => precompiled::assemble(
-                &model,
-                folder,
-                wanted.qnn_unit()?,
-                options.threads,
-                libraries,
-            ),
+            Model::Onnx(model) if model.is_precompiled() => {
+                precompiled::assemble(&model, folder, wanted.qnn_unit()?, options, libraries)
+            }
+            Model::Onnx(_) if graph.is_some() => Err(Error::Model(
+                "the `graph` option is for context binaries and TFLite signatures, not ONNX".into(),
+            )),
             Model::Onnx(model) => {
                 load_onnx(onnxruntime::Source::Bytes { model: &model.bytes, folder })
             }

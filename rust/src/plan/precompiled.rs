@@ -6,11 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::chain::Chain;
-use super::{Libraries, Plan, read_file};
+use super::{Libraries, Options, Plan, read_file};
 use crate::backends::qnn::{Context, Graph, Unit};
 use crate::backends::{Executable, onnxruntime};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{ContextNode, ContextSource, Model, Stage};
+use crate::formats::{not_numeric, select_graph};
 use crate::tensor::TensorSpec;
 
 /// A QNN graph with its inputs and outputs as the ONNX model knows them.
@@ -24,7 +25,7 @@ pub fn assemble(
     model: &Model,
     folder: Option<&Path>,
     unit: Option<Unit>,
-    threads: Option<usize>,
+    options: &Options,
     libraries: &Libraries,
 ) -> Result<Plan> {
     let stages = model.stages()?;
@@ -38,7 +39,9 @@ pub fn assemble(
         .map(|node| node.source.as_ref().map(load).transpose())
         .collect::<Result<_>>()?;
     let bound: Vec<Bound> = (nodes.zip(&own))
-        .map(|(node, context)| bind(model, node, find_graph(node, context.as_ref(), &own)?))
+        .map(|(node, context)| {
+            bind(model, node, find_graph(node, context.as_ref(), &own, options)?)
+        })
         .collect::<Result<_>>()?;
     let device = own.iter().flatten().next().expect("a graph was found").driver.device.id;
 
@@ -46,7 +49,7 @@ pub fn assemble(
     let input = |name: &str| {
         let read = bound.iter().flat_map(|bound| &bound.reads).find(|spec| spec.name == name);
         let spec = read.cloned().or_else(|| model.declared(name));
-        spec.ok_or_else(|| crate::formats::not_numeric("input", name, "of another type"))
+        spec.ok_or_else(|| not_numeric("input", name, "of another type"))
     };
     let mut chain = Chain::new(model.input_names()?.into_iter().map(input).collect::<Result<_>>()?);
     let mut bound = bound.into_iter();
@@ -57,7 +60,7 @@ pub fn assemble(
             let source =
                 onnxruntime::Source::Bytes { model: &model.extract(nodes, &known)?, folder };
             let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
-            let part = onnxruntime::Onnx::load(engine, source, threads)?;
+            let part = onnxruntime::Onnx::load(engine, source, options.threads)?;
             let (reads, makes) = (part.inputs().to_vec(), part.outputs().to_vec());
             chain.push(Box::new(part), &reads, makes)?;
         } else if let Some(Bound { graph, reads, makes }) = bound.next() {
@@ -87,7 +90,19 @@ fn find_graph(
     node: &ContextNode,
     own: Option<&Arc<Context>>,
     all: &[Option<Arc<Context>>],
+    options: &Options,
 ) -> Result<Graph> {
+    if let Some(wanted) = options.graph.as_deref() {
+        let [Some(context)] = all else {
+            return Err(Error::Model(
+                "the model's EPContext nodes choose their graphs; leave out `graph`".into(),
+            ));
+        };
+        return Graph::retrieve(
+            context,
+            select_graph(&context.graph_names(), Some(wanted), "graph")?,
+        );
+    }
     if let Some(context) = own.filter(|context| context.graph_names().len() == 1) {
         return Graph::retrieve(context, 0);
     }

@@ -121,8 +121,8 @@ impl Port {
         }
         let (count, run_time) = self.brief;
         // Polling takes a core, which a second worker would put to better use.
-        let one_workers = count == 1 || (count > 1 && run_time < WORTH_A_WORKER);
-        if follows_results && one_workers && self.backoff.allows() {
+        let leaves_a_core = count == 1 || (count > 1 && run_time < WORTH_A_WORKER);
+        if follows_results && leaves_a_core && self.backoff.allows() {
             self.polling_until = Some(Instant::now() + BRIEF);
             return Some(0.0);
         }

@@ -26,7 +26,6 @@ use crate::tensor::Tensors;
 const DOZE: Duration = Duration::from_millis(1);
 /// With less work than this for each running worker, another would arrive too late to help.
 pub const WORTH_A_WORKER: Duration = Duration::from_micros(70);
-
 /// Python makes requests no faster than this, so one worker keeps up with briefer ones.
 const CALLERS_PACE: Duration = Duration::from_micros(5);
 

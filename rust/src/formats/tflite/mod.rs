@@ -200,7 +200,6 @@ fn select_signature<'a>(root: Table<'a>, graph: Option<&str>) -> Result<Option<T
     }
     let keys: Vec<String> =
         signatures.iter().map(|table| table.text(signature::KEY)).collect::<Result<_>>()?;
-    let keys: Vec<&str> = keys.iter().map(String::as_str).collect();
     Ok(Some(signatures[select_graph(&keys, graph, "signature")?]))
 }
 
