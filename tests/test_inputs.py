@@ -69,6 +69,14 @@ def test_integers_convert_when_every_value_fits(view, dtype):
             echo(view, dtype)
 
 
+def test_a_large_array_is_checked_too():
+    large = np.ones(2**21, np.int64)
+    np.testing.assert_array_equal(echo(large, "uint8"), large)
+    large[-1] = 256
+    with pytest.raises(npuasync.InputError, match=r'"x".* do not fit uint8'):
+        echo(large, "uint8")
+
+
 def test_float16_is_rounded_once():
     just_past_a_tie = np.float64([1 + 2**-11 + 2**-40, -(1 + 3 * 2**-11 - 2**-40)])
     assert echo(just_past_a_tie, "float16").tolist() == just_past_a_tie.astype("float16").tolist()

@@ -47,6 +47,14 @@ impl Error {
         Self::File { path: path.into(), os_code: error.raw_os_error(), message: error.to_string() }
     }
 
+    /// Says which input an input error is about.
+    pub fn in_input(self, name: &str) -> Self {
+        match self {
+            Self::Input(text) => Self::Input(format!("input {name:?}: {text}")),
+            other => other,
+        }
+    }
+
     /// The status of the driver call that failed, if one did.
     pub fn code(&self) -> Option<i64> {
         match self {

@@ -17,7 +17,7 @@ pub use validate::Signature;
 use crate::backends::{Executable, Load, litert, onnxruntime, qnn};
 use crate::error::{Error, Result};
 use crate::formats::{Model, onnx, select_graph};
-use crate::tensor::{Memory, TensorRef, Tensors};
+use crate::tensor::{Memory, TensorRef, TensorSpec, Tensors};
 use devices::Wanted;
 
 pub enum Source {
@@ -91,8 +91,12 @@ impl Plan {
         }
     }
 
+    pub fn inputs(&self) -> &[TensorSpec] {
+        self.executable.inputs()
+    }
+
     pub fn signature(&self) -> Signature {
-        Signature::new(self.executable.inputs(), self.executable.outputs())
+        Signature::new(self.inputs(), self.executable.outputs())
     }
 
     /// The inputs must have passed the signature's checks.

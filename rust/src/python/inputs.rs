@@ -14,6 +14,7 @@ use crate::tensor::{DType, Strided, TensorSpec, byte_len};
 const SMALL_BYTES: usize = 8 << 10;
 /// From here on a copy is worth letting other Python threads run.
 const LARGE_BYTES: usize = 256 << 10;
+const MOST_CHECKED_AT_ONCE: usize = 1 << 20;
 
 /// With `copy`, nothing of the caller's is used after this returns.
 pub fn extract(
@@ -91,16 +92,15 @@ fn convert(
     copy: bool,
 ) -> PyResult<Input> {
     let spec = &signature.inputs[index];
-    let named = |error| match error {
-        Error::Input(text) => Error::Input(format!("input {:?}: {text}", spec.name)),
-        other => other,
-    };
+    let named = |error: Error| error.in_input(&spec.name);
     let (array, dtype) = as_array(value, spec)?;
     signature.check_dtype(index, dtype)?;
     signature.check_shape(index, array.shape())?;
     let bytes = byte_len(spec.dtype, array.shape()).map_err(named)?;
-    // Integers that may not fit are converted now, so that the error comes before queueing.
-    let copy = copy || bytes <= SMALL_BYTES || dtype.may_overflow(spec.dtype);
+    // Integers that may not fit are converted now, so that the error comes before queueing,
+    // unless that would hold up an event loop.
+    let check_now = dtype.may_overflow(spec.dtype) && array.len() <= MOST_CHECKED_AT_ONCE;
+    let copy = copy || bytes <= SMALL_BYTES || check_now;
     let swapped = array.dtype().is_native_byteorder() == Some(false);
     let owner: Box<dyn Send + Sync> =
         if copy { Box::new(()) } else { Box::new(array.clone().unbind()) };

@@ -183,6 +183,9 @@ fn needs_help(state: &State) -> bool {
 }
 
 fn execute(plan: &Plan, inputs: &mut [Input], load: Load) -> Result<Tensors> {
-    let tensors: SmallVec<[_; 4]> = inputs.iter_mut().map(Input::pack).collect::<Result<_>>()?;
+    let mut tensors = SmallVec::<[_; 4]>::new();
+    for (index, input) in inputs.iter_mut().enumerate() {
+        tensors.push(input.pack().map_err(|error| error.in_input(&plan.inputs()[index].name))?);
+    }
     plan.execute(&tensors, load)
 }

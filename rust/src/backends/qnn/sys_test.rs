@@ -1,5 +1,6 @@
 //! Holds our declarations against layouts measured from Qualcomm's headers.
 
+use std::io::Write;
 use std::mem::offset_of;
 
 use serde_json::Value;
@@ -9,7 +10,9 @@ use crate::backends::qnn::names::{chip_name, error_name};
 
 fn abi() -> Option<Value> {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/vendor/qnn_abi.json");
-    let text = std::fs::read(path).inspect_err(|_| eprintln!("skipped: {path} is absent")).ok()?;
+    // Written directly, since the test harness hides what a passing test prints.
+    let skip = |_: &_| _ = writeln!(std::io::stderr(), "skipped: {path} is absent");
+    let text = std::fs::read(path).inspect_err(skip).ok()?;
     Some(serde_json::from_slice(&text).unwrap())
 }
 
