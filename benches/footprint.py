@@ -9,7 +9,6 @@ import json
 import pickle
 import re
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -26,20 +25,9 @@ async def through_npuasync(_engine, model):
 
 async def through_engine(engine, model):
     if engine == "tflite":
-        from ai_edge_litert.interpreter import Interpreter
+        from interpreters import interpreter_per_thread
 
-        own = threading.local()
-
-        def call(inputs):
-            if not hasattr(own, "interpreter"):
-                own.interpreter = Interpreter(model)
-                own.interpreter.allocate_tensors()
-            for detail in own.interpreter.get_input_details():
-                own.interpreter.set_tensor(detail["index"], inputs[detail["name"]])
-            own.interpreter.invoke()
-            return [
-                own.interpreter.get_tensor(d["index"]) for d in own.interpreter.get_output_details()
-            ]
+        call = interpreter_per_thread(model)
     elif engine == "onnx":
         import onnxruntime
 

@@ -3,14 +3,12 @@
 import asyncio
 import os
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from ai_edge_litert.interpreter import Interpreter
-
 import npuasync
 
+from interpreters import interpreter_per_thread
 from support import oracles
 
 CORES = len(os.sched_getaffinity(0))
@@ -50,21 +48,7 @@ def ort_run_async(threads, model):
 
 
 def litert_pool(workers, threads, model):
-    own = threading.local()
-
-    def call(inputs):
-        if not hasattr(own, "interpreter"):
-            own.interpreter = Interpreter(str(model), num_threads=threads)
-            own.interpreter.allocate_tensors()
-            own.inputs = [(d["index"], d["name"]) for d in own.interpreter.get_input_details()]
-            own.outputs = [d["index"] for d in own.interpreter.get_output_details()]
-        interpreter = own.interpreter
-        for index, name in own.inputs:
-            interpreter.set_tensor(index, inputs[name])
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in own.outputs]
-
-    return in_pool(workers, call)
+    return in_pool(workers, interpreter_per_thread(model, threads))
 
 
 def openvino_queue(streams, model):

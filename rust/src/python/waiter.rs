@@ -23,7 +23,6 @@ pub struct Waiter {
 }
 
 enum Stage {
-    New,
     Waiting,
     Resumed,
     Cancelled { message: Option<Py<PyAny>> },
@@ -31,7 +30,7 @@ enum Stage {
 
 impl Waiter {
     pub fn new(call: Py<Call>, event_loop: Py<PyAny>) -> Self {
-        Self { call, event_loop, wake_up: None, stage: Stage::New, blocking: false }
+        Self { call, event_loop, wake_up: None, stage: Stage::Waiting, blocking: false }
     }
 
     /// Runs the task's next step at once, which a loop callback may do: no task is current.
@@ -68,7 +67,7 @@ impl Waiter {
             drop(waiter);
             return Err(PyStopIteration::new_err((Self::result(slf)?,)));
         }
-        (waiter.stage, waiter.blocking) = (Stage::Waiting, true);
+        waiter.blocking = true;
         Ok(slf.clone())
     }
 

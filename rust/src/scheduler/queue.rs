@@ -198,7 +198,7 @@ impl Queue {
 }
 
 impl State {
-    /// How many requests of the next lane could start, and how long each should take.
+    /// How many requests wait in the next lane, and how long each should take.
     pub(super) fn backlog(&self) -> Option<(usize, Duration)> {
         let lane = &self.lanes[self.ready.front()?];
         let (_, newest) = lane.requests.last_key_value()?;
