@@ -11,6 +11,7 @@ from npuasync._errors import (
     ClosedError,
     DeviceError,
     DeviceLostError,
+    FallbackWarning,
     InputError,
     ModelError,
     NpuError,
@@ -18,20 +19,30 @@ from npuasync._errors import (
     UnsupportedError,
 )
 from npuasync._future import Future
+from npuasync._options import Qnn
+from npuasync._placement import Node, Partition, Placement
 from npuasync._session import Session
 from npuasync._specs import Quantization, TensorSpec
+from npuasync._verify import Comparison, Report, verify, verify_sync
 
 __all__ = [
     "ClosedError",
+    "Comparison",
     "Device",
     "DeviceError",
     "DeviceLostError",
+    "FallbackWarning",
     "Future",
     "InputError",
     "ModelError",
+    "Node",
     "NpuError",
     "OverloadedError",
+    "Partition",
+    "Placement",
+    "Qnn",
     "Quantization",
+    "Report",
     "Session",
     "TensorSpec",
     "UnsupportedError",
@@ -40,6 +51,8 @@ __all__ = [
     "compile_sync",
     "devices",
     "devices_sync",
+    "verify",
+    "verify_sync",
 ]
 
 _logging.getLogger(__name__).addHandler(_logging.NullHandler())

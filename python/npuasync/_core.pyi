@@ -2,14 +2,14 @@ from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from socket import socket
-from typing import Any, Generic, TypeAlias, TypeVar, final
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
 
 from numpy.typing import NDArray
 
-from npuasync._compile import Settings
 from npuasync._libraries import Libraries
+from npuasync._options import Settings
 
-__all__ = ["Call", "Port", "Session", "__version__", "compile", "discover", "forked"]
+__all__ = ["Call", "Draft", "Port", "Session", "__version__", "discover", "forked", "open"]
 __version__: str
 
 _T = TypeVar("_T")
@@ -17,6 +17,10 @@ _Spec: TypeAlias = tuple[
     str, str, list[int | str | None] | None, tuple[list[float], list[int], int | None] | None
 ]
 _Device: TypeAlias = tuple[str, str, str, bool, str, str]
+_Placement: TypeAlias = tuple[list[tuple[str, list[tuple[str, str, str | None]]]], str | None]
+_Report: TypeAlias = tuple[
+    _Placement, str, list[tuple[str, float, float, float, bool]], tuple[str, str] | None
+]
 
 @final
 class Call(Generic[_T]):
@@ -28,7 +32,16 @@ class Call(Generic[_T]):
     def join(self) -> _T: ...
 
 @final
+class Draft:
+    def start(self, sample: object, /) -> Call[Session]: ...
+    def verify(self, inputs: object, /) -> Call[_Report]: ...
+
+@final
 class Session:
+    @property
+    def cache_state(self) -> Literal["hit", "miss", "rebuilt", "off"]: ...
+    @property
+    def placement(self) -> _Placement: ...
     @property
     def device(self) -> str: ...
     @property
@@ -38,6 +51,8 @@ class Session:
     def enqueue(
         self, inputs: object, timeout: float | None, copy: bool, reject: bool, /
     ) -> Call[dict[str, NDArray[Any]]]: ...
+    def generate(self, shapes: list[tuple[int, ...] | None], /) -> dict[str, NDArray[Any]]: ...
+    def export(self, path: Path, as_context: bool, /) -> Call[None]: ...
     def close(self) -> Call[None]: ...
 
 @final
@@ -53,6 +68,6 @@ class Port:
     def on_bell(self) -> None: ...
     def poll(self) -> None: ...
 
-def compile(model: bytes | Path, settings: Settings, libraries: Libraries) -> Call[Session]: ...
+def open(model: bytes | Path, settings: Settings, libraries: Libraries) -> Call[Draft]: ...
 def discover(libraries: Libraries) -> Call[tuple[list[_Device], list[tuple[str, str]]]]: ...
 def forked() -> None: ...

@@ -1,8 +1,11 @@
-"""The exceptions. Each calls for a different reaction."""
+"""The exceptions and warnings. Each calls for a different reaction."""
 
 import asyncio
 import concurrent.futures
+import sys
+import warnings
 from collections.abc import Sequence
+from types import FrameType
 
 
 class NpuError(Exception):
@@ -71,6 +74,21 @@ class ClosedError(NpuError):
     """The session is closed."""
 
     __module__ = "npuasync"
+
+
+class FallbackWarning(UserWarning):
+    """Some of the model runs on the CPU. `Session.placement` says what, and why."""
+
+    __module__ = "npuasync"
+
+
+def warn(text: str, is_fallback: bool) -> None:
+    """For the core. The warning is attributed to the first caller outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, FallbackWarning if is_fallback else RuntimeWarning, stacklevel=level)
 
 
 class FutureCancelled(asyncio.CancelledError, concurrent.futures.CancelledError):

@@ -1,10 +1,12 @@
 """A compiled model, and the ways to run it."""
 
-from typing import Self, final
+from typing import Literal, Self, final
 
 from npuasync import _core
 from npuasync._bridges import current_bridge
 from npuasync._future import Future, Outputs
+from npuasync._options import StrPath, absolute
+from npuasync._placement import Placement, placement_from_core
 from npuasync._specs import TensorSpec, spec_from_core
 
 
@@ -34,6 +36,16 @@ class Session:
         """The id of the device that really runs the model."""
         return self._core.device
 
+    @property
+    def placement(self) -> Placement:
+        """Where each node runs, for the shapes that were compiled last. It prints as a table."""
+        return placement_from_core(self._core.placement)
+
+    @property
+    def cache_state(self) -> Literal["hit", "miss", "rebuilt", "off"]:
+        """Whether the last compile was restored, saved, saved over an unfit one, or not cached."""
+        return self._core.cache_state
+
     async def run(self, inputs: object, *, timeout: float | None = None) -> Outputs:
         """Runs the model, and returns arrays that are the caller's for good.
 
@@ -55,6 +67,17 @@ class Session:
         It never waits: a full queue raises `OverloadedError`.
         """
         return Future(self._enqueue(inputs, timeout, True, True))
+
+    async def export(self, path: StrPath) -> None:
+        """Writes one file with the portable model, the options and all that is compiled.
+
+        When cancelled it raises at once, and the file is still written, whole or not at all.
+        """
+        await current_bridge().perform(self._core.export, absolute(path), False)
+
+    def export_sync(self, path: StrPath) -> None:
+        """`export` for plain threads."""
+        self._core.export(absolute(path), False).join()
 
     async def aclose(self) -> None:
         """Refuses new requests, lets accepted ones finish, and frees every handle.

@@ -1,10 +1,12 @@
 //! The core of npuasync: vendor libraries, untrusted model bytes and the path of a request.
 //!
-//! Imports point one way: `python` > `scheduler` > `plan` > `backends` > `formats` > `tensor`.
+//! Imports point one way: `python` > `scheduler` > `plan` > `backends` > `formats` > `graph` >
+//! `tensor`.
 
 pub mod backends;
 pub mod error;
 pub mod formats;
+pub mod graph;
 pub mod log;
 pub mod plan;
 pub mod process;

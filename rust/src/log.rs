@@ -1,5 +1,6 @@
 //! Driver log lines, held until a Python thread forwards them: workers never touch Python.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -24,11 +25,25 @@ pub struct Line {
     pub level: Level,
     pub text: String,
     position: u64,
+    /// From a call whose failure is an answer rather than a fault.
+    is_expected: bool,
 }
 
 static RECENT: PerProcess<Mutex<VecDeque<Line>>> = PerProcess::new();
 static WRITTEN: AtomicU64 = AtomicU64::new(0);
 static FORWARDED: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static IS_ASKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs calls that may well fail. Their complaints go into their errors, but are logged as debug.
+pub fn asking<T>(calls: impl FnOnce() -> T) -> T {
+    let before = IS_ASKING.replace(true);
+    let result = calls();
+    IS_ASKING.set(before);
+    result
+}
 
 pub fn write(backend: &'static str, level: Level, message: &str) {
     let mut recent = RECENT.get().lock();
@@ -38,7 +53,8 @@ pub fn write(backend: &'static str, level: Level, message: &str) {
         }
         // Drivers quote names from the model, which must not steer a terminal.
         let text = line.replace(char::is_control, " ");
-        recent.push_back(Line { backend, level, text, position: WRITTEN.fetch_add(1, Relaxed) });
+        let (position, is_expected) = (WRITTEN.fetch_add(1, Relaxed), IS_ASKING.get());
+        recent.push_back(Line { backend, level, text, position, is_expected });
     }
 }
 
@@ -62,5 +78,7 @@ pub fn take_unforwarded() -> Vec<Line> {
     }
     let recent = RECENT.get().lock();
     let start = FORWARDED.swap(position(), Relaxed);
-    recent.iter().filter(|line| line.position >= start).cloned().collect()
+    let level = |line: &Line| if line.is_expected { Level::Debug } else { line.level };
+    let lines = recent.iter().filter(|line| line.position >= start);
+    lines.map(|line| Line { level: level(line), ..line.clone() }).collect()
 }

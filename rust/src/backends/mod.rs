@@ -31,6 +31,28 @@ pub struct Load {
     pub expected: Duration,
 }
 
+/// How much power a device may spend on speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Performance {
+    LowPower,
+    #[default]
+    Balanced,
+    Sustained,
+    Burst,
+}
+
+impl Performance {
+    pub fn parse(name: &str) -> Option<Self> {
+        Some(match name {
+            "low_power" => Self::LowPower,
+            "balanced" => Self::Balanced,
+            "sustained" => Self::Sustained,
+            "burst" => Self::Burst,
+            _ => return None,
+        })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Device {
     pub id: &'static str,

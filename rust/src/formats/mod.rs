@@ -4,16 +4,21 @@
 
 pub mod onnx;
 pub mod qnn;
+pub mod sealed;
 pub mod tflite;
 
 use bytes::Bytes;
 
 use crate::error::{Error, Result};
+use crate::tensor::DType;
+
+const NO_TRANSLATION: &str = "npuasync has no translation for this operator or this form of it";
 
 pub enum Model {
     Onnx(Box<onnx::Model>),
     Tflite(Bytes),
     QnnContext(Bytes),
+    Export(Bytes),
 }
 
 /// Files that people take for models: where their mark is, the mark, and what they are.
@@ -37,6 +42,8 @@ impl Model {
         };
         if bytes.is_empty() {
             Err(foreign("the file is empty"))
+        } else if has(0, sealed::EXPORT) {
+            Ok(Self::Export(bytes))
         } else if has(4, b"TFL3") {
             Ok(Self::Tflite(bytes))
         } else if qnn::is_context_binary(&bytes) {
@@ -67,6 +74,12 @@ pub fn select_graph(names: &[String], wanted: Option<&str>, noun: &str) -> Resul
             Error::Model(format!("the model has no {noun} named {wanted:?}; it has {names:?}"))
         }),
     }
+}
+
+/// The first `count` 4-bit integers, low half first, as a byte each of `dtype`.
+fn widen_nibbles(packed: &[u8], dtype: DType, count: usize) -> Bytes {
+    let widen = |high: u8| if dtype == DType::I8 { (high as i8 >> 4) as u8 } else { high >> 4 };
+    packed.iter().flat_map(|&byte| [widen(byte << 4), widen(byte)]).take(count).collect()
 }
 
 /// The error for an input or output that no numpy array can hold.

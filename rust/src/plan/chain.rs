@@ -1,6 +1,7 @@
 //! Executables that run one after another, passing values by name.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
@@ -13,10 +14,11 @@ pub struct Chain {
     input_count: usize,
     links: Vec<Link>,
     outputs: Vec<TensorSpec>,
+    output_numbers: Vec<usize>,
 }
 
 struct Link {
-    executable: Box<dyn Executable>,
+    executable: Arc<dyn Executable>,
     reads: Vec<usize>,
     /// For each output, the shape that it has in the model, if the executable's is another.
     reshapes: Vec<Option<Shape>>,
@@ -31,6 +33,7 @@ impl Chain {
             numbers,
             links: Vec::new(),
             outputs: Vec::new(),
+            output_numbers: Vec::new(),
         }
     }
 
@@ -47,10 +50,15 @@ impl Chain {
     /// `reads` and `makes` are in the order of the executable's inputs and outputs.
     pub fn push(
         &mut self,
-        executable: Box<dyn Executable>,
+        executable: Arc<dyn Executable>,
         reads: &[TensorSpec],
         makes: Vec<TensorSpec>,
     ) -> Result<()> {
+        if (reads.len(), makes.len()) != (executable.inputs().len(), executable.outputs().len()) {
+            return Err(Error::Model(
+                "a part of the model has other inputs or outputs than it should".into(),
+            ));
+        }
         let reads = reads.iter().map(|spec| self.number(&spec.name)).collect::<Result<_>>()?;
         let reshape = |(ours, theirs): (&TensorSpec, &TensorSpec)| {
             ours.fixed_shape().filter(|_| ours.shape != theirs.shape)
@@ -65,7 +73,9 @@ impl Chain {
     }
 
     pub fn expose(&mut self, name: &str) -> Result<()> {
-        self.outputs.push(self.values[self.number(name)?].clone());
+        let number = self.number(name)?;
+        self.outputs.push(self.values[number].clone());
+        self.output_numbers.push(number);
         Ok(())
     }
 }
@@ -96,16 +106,20 @@ impl Executable for Chain {
             }
         }
         let mut made: Vec<Option<Tensor>> = made.into_iter().map(Some).collect();
-        let take = |spec: &TensorSpec| {
-            let number = self.numbers[&spec.name];
-            match number.checked_sub(self.input_count) {
-                Some(index) => made[index]
-                    .take()
-                    .ok_or_else(|| Error::Model(format!("output {:?} is listed twice", spec.name))),
-                None => inputs[number].to_tensor(),
-            }
-        };
-        self.outputs.iter().map(take).collect()
+        let mut outputs = Tensors::new();
+        for (position, &number) in self.output_numbers.iter().enumerate() {
+            let Some(index) = number.checked_sub(self.input_count) else {
+                outputs.push(inputs[number].to_tensor()?);
+                continue;
+            };
+            let is_listed_again = self.output_numbers[position + 1..].contains(&number);
+            let tensor = &mut made[index];
+            outputs.push(match tensor.as_ref().filter(|_| is_listed_again) {
+                Some(shared) => shared.view().to_tensor()?,
+                None => tensor.take().expect("this is its last listing"),
+            });
+        }
+        Ok(outputs)
     }
 
     fn rest(&self) {

@@ -86,13 +86,20 @@ impl Wanted {
         }
     }
 
-    /// For a portable model. A named device is never quietly swapped for the CPU.
-    pub fn require_cpu(self, libraries: &Libraries) -> Result<()> {
-        let Self::Qnn(unit) = self else { return Ok(()) };
-        let id = Driver::open(&libraries.qnn, unit.unwrap_or(Unit::Htp))?.device.id;
-        Err(Error::Unsupported(format!(
-            "{id} runs only context binaries and ONNX models with EPContext nodes; precompile \
-             this model, or use device=\"cpu\""
-        )))
+    pub fn is_named(self) -> bool {
+        !matches!(self, Self::Auto)
+    }
+
+    /// For a portable model: the unit to compile it for, or why it stays on the CPU.
+    pub fn accelerator(self, libraries: &Libraries) -> std::result::Result<Unit, String> {
+        match self {
+            Self::Qnn(unit) => Ok(unit.unwrap_or(Unit::Htp)),
+            Self::Cpu => Err("the CPU was asked for".into()),
+            Self::Auto if !libraries.qnn.on_arm => Err("this machine has no NPU".into()),
+            Self::Auto => match Driver::open(&libraries.qnn, Unit::Htp) {
+                Ok(_) => Ok(Unit::Htp),
+                Err(error) => Err(format!("no NPU was found: {error}")),
+            },
+        }
     }
 }

@@ -1,93 +1,151 @@
 //! A model and its options become something that runs on a device.
 
+mod build;
+mod cache;
 mod chain;
+mod check;
 mod devices;
+mod difference;
+mod export;
+mod files;
+mod open;
+mod options;
+mod partition;
+mod placement;
+mod portable;
 mod precompiled;
+mod recipe;
+pub mod sample;
+mod stages;
+mod target;
 mod validate;
+mod variants;
+mod verify;
 mod zero_rows;
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::Bytes;
+pub use cache::Cache;
 pub use devices::{Absence, CPU, Libraries, discover};
+pub use open::Source;
+pub use options::Options;
+pub use placement::{Placement, Status, Warning};
+pub use recipe::{NamedShape, NamedShapes, Shapes};
 pub use validate::Signature;
+pub use verify::Report;
 
-use crate::backends::{Executable, Load, litert, onnxruntime, qnn};
+use crate::backends::qnn::{Driver, Vote};
+use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::formats::{Model, onnx, select_graph};
-use crate::tensor::{Memory, TensorRef, TensorSpec, Tensors};
-use devices::Wanted;
+use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
+use cache::CacheState;
+use placement::Partition;
+use portable::Portable;
+use variants::{Variants, shapes_of};
 
-pub enum Source {
-    File(PathBuf),
-    Bytes(Bytes),
-}
-
-pub struct Options {
-    pub device: String,
-    pub graph: Option<String>,
-    pub threads: Option<usize>,
-}
+/// For a run that is no request.
+const ALONE: Load = Load { crowded: false, expected: Duration::ZERO };
 
 pub struct Plan {
-    /// The id of the device that runs it.
-    pub device: &'static str,
-    executable: Box<dyn Executable>,
+    executable: Arc<dyn Executable>,
+    pub status: Arc<Status>,
+    options: Options,
+    origin: Origin,
+    _vote: Option<Arc<Vote>>,
+}
+
+enum Origin {
+    Precompiled,
+    Cpu(Box<Portable>),
+    /// The same as the executable.
+    Device(Arc<Variants>),
+}
+
+/// Shapes that have no variant yet.
+pub struct Lack {
+    pub shapes: Shapes,
+    /// Otherwise the plan answers on the CPU meanwhile.
+    pub must_wait: bool,
 }
 
 impl Plan {
+    #[cfg(test)]
     pub fn new(device: &'static str, executable: impl Executable + 'static) -> Self {
-        Self { device, executable: Box::new(executable) }
+        let status = Status::new(device, Placement::default(), CacheState::Off);
+        Self {
+            executable: Arc::new(executable),
+            status,
+            options: Options::default(),
+            origin: Origin::Precompiled,
+            _vote: None,
+        }
     }
 
-    pub fn compile(source: Source, options: &Options, libraries: &Libraries) -> Result<Self> {
-        let wanted = Wanted::parse(&options.device)?;
-        let graph = options.graph.as_deref();
-        let load_onnx = |source: onnxruntime::Source| {
-            wanted.require_cpu(libraries)?;
-            let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
-            Ok(Self::new(CPU, onnxruntime::Onnx::load(engine, source, options.threads)?))
+    fn precompiled(
+        driver: &'static Driver,
+        executable: Arc<dyn Executable>,
+        partitions: Vec<Partition>,
+        options: Options,
+    ) -> Result<Self> {
+        let check = Some("not checked: a precompiled model has no form that the CPU runs".into());
+        let (device, placement) = (driver.device.id, Placement { partitions, check });
+        if !options.falls_back() {
+            placement.require_device(device)?;
+        }
+        let (status, vote) = (
+            Status::new(device, placement, CacheState::Off),
+            Vote::cast(driver, options.performance()),
+        );
+        let plan = Self { executable, status, options, origin: Origin::Precompiled, _vote: vote };
+        plan.options.listed_shapes(&plan.signature()).map(|_| plan)
+    }
+
+    /// Compiles what is known ahead, and warms it up on the sample.
+    pub fn start(&self, sample: Option<Vec<Tensor>>) -> Result<()> {
+        let views: Option<Vec<TensorRef>> =
+            sample.as_ref().map(|all| all.iter().map(Tensor::view).collect());
+        if let Origin::Device(variants) = &self.origin {
+            let copy = views.as_ref().map(|all| all.iter().map(|it| it.to_tensor()).collect());
+            variants.start(copy.transpose()?)?;
+            let is_listed = |views: &Vec<TensorRef>| variants.declared.contains(&shapes_of(views));
+            if !variants.declared.is_empty() && !views.as_ref().is_some_and(is_listed) {
+                return Ok(());
+            }
+        }
+        let warmed = views.map_or(Ok(()), |views| {
+            self.execute(&views, ALONE).map(drop).inspect(|()| self.rest())
+        });
+        warmed.map_err(|error| match error {
+            Error::Input(text) => Error::Input(format!("in `sample`: {text}")),
+            other => other,
+        })
+    }
+
+    /// In place of `start`. Without `given`, the first of `shapes` or usual sizes apply.
+    pub fn verify(&self, given: Option<Vec<Tensor>>) -> Result<Report> {
+        let Origin::Device(variants) = &self.origin else {
+            let why = if let Origin::Cpu(_) = self.origin {
+                "no device besides the CPU was chosen"
+            } else {
+                "the model is precompiled"
+            };
+            return Err(Error::Unsupported(format!("there is nothing to compare: {why}")));
         };
-        let (bytes, path) = match source {
-            Source::Bytes(bytes) => (bytes, None),
-            Source::File(path) => {
-                let (file, len) = open_file(&path)?;
-                if graph.is_none() && onnx::is_plain(file, len) {
-                    return load_onnx(onnxruntime::Source::File(&path));
-                }
-                (read_file(&path)?, Some(path))
-            }
+        let inputs = self.inputs();
+        let shapes = match (&given, variants.declared.first()) {
+            (Some(given), _) => given.iter().map(|tensor| tensor.view().shape.into()).collect(),
+            (None, Some(shapes)) => shapes.clone(),
+            (None, None) => sample::guess(inputs, &vec![None; inputs.len()]),
         };
-        let folder = path.as_deref().and_then(Path::parent);
-        match Model::identify(bytes)? {
-            Model::QnnContext(binary) => {
-                let context = qnn::Context::load(&libraries.qnn, &binary, wanted.qnn_unit()?)?;
-                let index = select_graph(&context.graph_names(), graph, "graph")?;
-                let graph = qnn::Graph::retrieve(&context, index)?;
-                Ok(Self::new(context.driver.device.id, graph))
-            }
-            Model::Tflite(bytes) => {
-                wanted.require_cpu(libraries)?;
-                let engine = litert::Engine::open(&libraries.litert)?;
-                Ok(Self::new(CPU, litert::Tflite::load(engine, bytes, graph, options.threads)?))
-            }
-            Model::Onnx(model) if path.is_none() && model.has_external_data()? => {
-                Err(Error::Model(
-                    "the model keeps its weights in other files; pass its path, not its bytes"
-                        .into(),
-                ))
-            }
-            Model::Onnx(model) if model.is_precompiled() => {
-                precompiled::assemble(&model, folder, wanted.qnn_unit()?, options, libraries)
-            }
-            Model::Onnx(_) if graph.is_some() => Err(Error::Model(
-                "the `graph` option is for context binaries and TFLite signatures, not ONNX".into(),
-            )),
-            Model::Onnx(model) => {
-                load_onnx(onnxruntime::Source::Bytes { model: &model.bytes, folder })
-            }
+        variants.target.verify(&shapes, given.as_deref())
+    }
+
+    /// The device whose workers run it.
+    pub fn device(&self) -> &'static str {
+        match &self.origin {
+            Origin::Device(variants) if !variants.is_all_cpu() => variants.target.id(),
+            _ => self.status.device(),
         }
     }
 
@@ -99,32 +157,32 @@ impl Plan {
         Signature::new(self.inputs(), self.executable.outputs())
     }
 
+    /// What `prepare` should compile for these inputs, on another thread than a worker.
+    pub fn lacks(&self, inputs: &[TensorRef]) -> Option<Lack> {
+        let Origin::Device(variants) = &self.origin else { return None };
+        Some(Lack { shapes: variants.lacks(inputs)?, must_wait: !variants.answers_meanwhile })
+    }
+
+    pub fn prepare(&self, shapes: &Shapes) -> Result<()> {
+        let Origin::Device(variants) = &self.origin else { return Ok(()) };
+        variants.prepare(std::slice::from_ref(shapes))
+    }
+
     /// The inputs must have passed the signature's checks.
     pub fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let outputs = self.executable.execute(inputs, load);
-        outputs.or_else(|error| zero_rows::answer(&*self.executable, inputs, load).ok_or(error))
+        let Err(error) = outputs else { return outputs };
+        let rows = match &self.origin {
+            Origin::Device(_) if inputs.iter().all(|input| !input.bytes.is_empty()) => {
+                return Err(error);
+            }
+            Origin::Device(variants) => variants.target.cpu()?,
+            _ => self.executable.clone(),
+        };
+        zero_rows::answer(&*rows, inputs, load).ok_or(error)
     }
 
     pub fn rest(&self) {
         self.executable.rest();
     }
-}
-
-fn open_file(path: &Path) -> Result<(File, u64)> {
-    let failed = |error| Error::file(path, &error);
-    let metadata = path.metadata().map_err(failed)?;
-    if !metadata.is_file() {
-        return Err(Error::Model(format!(
-            "{path:?} is a folder, pipe or device, not a model file"
-        )));
-    }
-    Ok((File::open(path).map_err(failed)?, metadata.len()))
-}
-
-/// Read rather than mapped: a mapped file that someone truncates kills the process.
-fn read_file(path: &Path) -> Result<Bytes> {
-    let (mut file, len) = open_file(path)?;
-    let mut memory = Memory::allocate(len as usize)?;
-    file.read_exact(memory.fill(0)).map_err(|error| Error::file(path, &error))?;
-    Ok(Bytes::from_owner(memory))
 }

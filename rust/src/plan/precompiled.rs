@@ -6,12 +6,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::chain::Chain;
-use super::{Libraries, Options, Plan, read_file};
+use super::files::Stamped;
+use super::placement::Partition;
+use super::{CPU, Libraries, Options, Plan};
 use crate::backends::qnn::{Context, Graph, Unit};
 use crate::backends::{Executable, onnxruntime};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{ContextNode, ContextSource, Model, Stage};
 use crate::formats::{not_numeric, select_graph};
+use crate::graph::Label;
 use crate::tensor::TensorSpec;
 
 /// A QNN graph with its inputs and outputs as the ONNX model knows them.
@@ -25,7 +28,7 @@ pub fn assemble(
     model: &Model,
     folder: Option<&Path>,
     unit: Option<Unit>,
-    options: &Options,
+    options: Options,
     libraries: &Libraries,
 ) -> Result<Plan> {
     let stages = model.stages()?;
@@ -40,10 +43,10 @@ pub fn assemble(
         .collect::<Result<_>>()?;
     let bound: Vec<Bound> = (nodes.zip(&own))
         .map(|(node, context)| {
-            bind(model, node, find_graph(node, context.as_ref(), &own, options)?)
+            bind(model, node, find_graph(node, context.as_ref(), &own, &options)?)
         })
         .collect::<Result<_>>()?;
-    let device = own.iter().flatten().next().expect("a graph was found").driver.device.id;
+    let driver = own.iter().flatten().next().expect("a graph was found").driver;
 
     // Where a graph reads an input directly, its spec is the richer one: it has the quantization.
     let input = |name: &str| {
@@ -52,23 +55,33 @@ pub fn assemble(
         spec.ok_or_else(|| not_numeric("input", name, "of another type"))
     };
     let mut chain = Chain::new(model.input_names()?.into_iter().map(input).collect::<Result<_>>()?);
-    let mut bound = bound.into_iter();
+    let (mut bound, mut partitions) = (bound.into_iter(), Vec::new());
     for stage in &stages {
         if let Stage::Cpu(nodes) = stage {
-            let known: Vec<&TensorSpec> =
-                nodes.reads.iter().filter_map(|name| chain.value(name)).collect();
-            let source =
-                onnxruntime::Source::Bytes { model: &model.extract(nodes, &known)?, folder };
+            let reason = Some("it was left out when the model was precompiled");
+            partitions.extend(
+                (!nodes.labels.is_empty()).then(|| Partition::new(CPU, &nodes.labels, reason)),
+            );
+            let known: Vec<TensorSpec> =
+                nodes.reads.iter().filter_map(|name| chain.value(name).cloned()).collect();
+            let source = onnxruntime::Source::Bytes {
+                model: &model.extract(&known, &nodes.outputs)?,
+                folder,
+            };
             let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
             let part = onnxruntime::Onnx::load(engine, source, options.threads)?;
             let (reads, makes) = (part.inputs().to_vec(), part.outputs().to_vec());
-            chain.push(Box::new(part), &reads, makes)?;
-        } else if let Some(Bound { graph, reads, makes }) = bound.next() {
-            chain.push(Box::new(graph), &reads, makes)?;
+            chain.push(Arc::new(part), &reads, makes)?;
+        } else if let (Stage::Context(node), Some(Bound { graph, reads, makes })) =
+            (stage, bound.next())
+        {
+            let label = Label { name: node.graph_name.clone(), op: "EPContext".into() };
+            partitions.push(Partition::new(driver.device.id, &[label], None));
+            chain.push(Arc::new(graph), &reads, makes)?;
         }
     }
     model.output_names().try_for_each(|name| chain.expose(name))?;
-    Ok(Plan::new(device, chain))
+    Plan::precompiled(driver, Arc::new(chain), partitions, options)
 }
 
 fn read_binary(source: &ContextSource, folder: Option<&Path>) -> Result<Bytes> {
@@ -82,7 +95,7 @@ fn read_binary(source: &ContextSource, folder: Option<&Path>) -> Result<Bytes> {
         return Err(refuse("lies outside the model's folder"));
     }
     let folder = folder.ok_or_else(|| refuse("is a file; pass the model's path, not its bytes"))?;
-    read_file(&folder.join(name))
+    Stamped::new(&folder.join(name))?.read()
 }
 
 /// A node names its graph, except that scripts which wrap a one-graph binary name it freely.

@@ -7,12 +7,14 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
+use super::draft::Draft;
 use super::errors::forward_logs;
 use super::outputs::Outputs;
+use super::reports;
 use super::session::{Session, deadline_in};
 use crate::backends::Device;
 use crate::error::Error;
-use crate::plan::Absence;
+use crate::plan::{Absence, Report};
 use crate::process::generation;
 use crate::scheduler::{BRIEF, Lane, Promise, Request, Signal};
 
@@ -21,7 +23,10 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
 pub enum Work {
     Run(Arc<Request>, Arc<Outputs>),
+    Open(Arc<Promise<Draft>>),
     Compile(Arc<Promise<Lane>>),
+    Verify(Arc<Promise<Report>>),
+    Export(Arc<Promise<()>>),
     Discover(Arc<Promise<(Vec<Device>, Vec<Absence>)>>),
     Close(Arc<Lane>),
 }
@@ -52,7 +57,10 @@ impl Call {
     pub fn signal(&self) -> &Signal {
         match &self.work {
             Work::Run(request, _) => request.promise.signal(),
+            Work::Open(promise) => promise.signal(),
             Work::Compile(promise) => promise.signal(),
+            Work::Verify(promise) => promise.signal(),
+            Work::Export(promise) => promise.signal(),
             Work::Discover(promise) => promise.signal(),
             Work::Close(lane) => lane.freed.signal(),
         }
@@ -72,6 +80,9 @@ impl Call {
             Work::Run(request, outputs) => {
                 outputs.to_dict(py, taken(&request.promise)?)?.into_py_any(py)
             }
+            Work::Open(promise) => taken(promise)?.into_py_any(py),
+            Work::Verify(promise) => reports::report(py, &taken(promise)?),
+            Work::Export(promise) => Ok(taken(promise).map(|()| py.None())?),
             Work::Compile(promise) => Session::new(py, taken(promise)?)?.into_py_any(py),
             Work::Discover(promise) => {
                 let (devices, absent) = taken(promise)?;
@@ -98,16 +109,20 @@ impl Call {
 
     /// Gives the work up, and tells whether that decided its outcome.
     pub fn cancel(&self) -> bool {
+        fn give_up<T>(promise: &Promise<T>) -> bool {
+            let in_time = promise.settle(Err(Error::Cancelled));
+            // A model that was ready but not yet collected is freed as well.
+            drop(promise.take());
+            in_time
+        }
         match &self.work {
             _ if self.generation != generation() => false,
             Work::Run(request, _) => request.abort(Error::Cancelled),
-            Work::Compile(promise) => {
-                let in_time = promise.settle(Err(Error::Cancelled));
-                // A lane that was ready but not yet collected is freed as well.
-                drop(promise.take());
-                in_time
-            }
-            Work::Discover(promise) => promise.settle(Err(Error::Cancelled)),
+            Work::Open(promise) => give_up(promise),
+            Work::Compile(promise) => give_up(promise),
+            Work::Verify(promise) => give_up(promise),
+            Work::Export(promise) => give_up(promise),
+            Work::Discover(promise) => give_up(promise),
             Work::Close(lane) => {
                 lane.abort_queued();
                 false
@@ -118,6 +133,9 @@ impl Call {
     /// The outcome of work that is done.
     pub fn result(&self, py: Python) -> PyResult<Py<PyAny>> {
         forward_logs(py)?;
+        if let Work::Run(_, outputs) = &self.work {
+            outputs.forward_warnings(py)?;
+        }
         let mut value = self.value.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
         let converted = value.take().map_or_else(|| self.convert(py), Ok)?;
         Ok(value.insert(converted).clone_ref(py))

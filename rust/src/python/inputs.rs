@@ -16,6 +16,10 @@ const SMALL_BYTES: usize = 8 << 10;
 const LARGE_BYTES: usize = 256 << 10;
 const MOST_CHECKED_AT_ONCE: usize = 1 << 20;
 
+pub fn names(py: Python, signature: &Signature) -> Vec<Py<PyString>> {
+    signature.inputs.iter().map(|spec| PyString::intern(py, &spec.name).unbind()).collect()
+}
+
 /// With `copy`, nothing of the caller's is used after this returns.
 pub fn extract(
     given: &Bound<PyAny>,

@@ -1,12 +1,14 @@
 //! The extension module `npuasync._core`: conversion and completion, and nothing else.
 
 mod call;
+mod draft;
 mod errors;
 mod exit;
 mod inputs;
 mod mailbox;
 mod outputs;
 mod port;
+mod reports;
 mod session;
 mod waiter;
 
@@ -17,8 +19,9 @@ mod extension {
     #[pymodule_export]
     use super::{
         call::Call,
+        draft::{Draft, open},
         port::Port,
-        session::{Session, compile, discover},
+        session::{Session, discover},
     };
 
     /// For `os.register_at_fork`.

@@ -1,19 +1,26 @@
 //! Tensors become numpy arrays that the caller owns for good.
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
+use super::reports::forward_warnings;
+use crate::plan::Status;
 use crate::tensor::{Tensor, TensorSpec, Tensors};
 
 /// Up to here numpy's own memory and a copy are cheaper than an object that owns ours.
 const SMALL_BYTES: usize = 4 << 10;
 
 /// The Python objects that every result of a session needs.
-pub struct Outputs(Vec<(Py<PyString>, Py<PyArrayDescr>)>);
+pub struct Outputs {
+    fields: Vec<(Py<PyString>, Py<PyArrayDescr>)>,
+    /// A shape that is compiled on first use may bring a warning.
+    status: Option<Arc<Status>>,
+}
 
 /// The `base` of an array that lies in a tensor.
 #[pyclass(frozen, module = "npuasync._core")]
@@ -22,19 +29,23 @@ struct OutputMemory {
 }
 
 impl Outputs {
-    pub fn new(py: Python, specs: &[TensorSpec]) -> PyResult<Self> {
+    pub fn new(py: Python, specs: &[TensorSpec], status: Option<Arc<Status>>) -> PyResult<Self> {
         let describe = |spec: &TensorSpec| {
             Ok((
                 PyString::intern(py, &spec.name).unbind(),
                 PyArrayDescr::new(py, spec.dtype.name())?.unbind(),
             ))
         };
-        specs.iter().map(describe).collect::<PyResult<_>>().map(Self)
+        Ok(Self { fields: specs.iter().map(describe).collect::<PyResult<_>>()?, status })
+    }
+
+    pub fn forward_warnings(&self, py: Python) -> PyResult<()> {
+        self.status.as_ref().map_or(Ok(()), |status| forward_warnings(py, status))
     }
 
     pub fn to_dict<'py>(&self, py: Python<'py>, tensors: Tensors) -> PyResult<Bound<'py, PyDict>> {
         let dict = PyDict::new(py);
-        for ((name, dtype), tensor) in self.0.iter().zip(tensors) {
+        for ((name, dtype), tensor) in self.fields.iter().zip(tensors) {
             dict.set_item(name, to_array(dtype.bind(py), tensor)?)?;
         }
         Ok(dict)

@@ -4,50 +4,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyString};
+use pyo3::types::{PyDict, PyString};
 
 use super::call::{Call, Work};
-use super::inputs;
 use super::outputs::Outputs;
-use crate::plan::{self, Libraries, Options, Plan, Source};
-use crate::scheduler::{Lane, Limits, Overflow, background};
-use crate::tensor::{Dim, TensorSpec};
-
-#[derive(FromPyObject)]
-pub struct Settings {
-    device: String,
-    graph: Option<String>,
-    max_queue: usize,
-    workers: Option<usize>,
-    threads: Option<usize>,
-}
-
-/// `model` is `bytes` or a path.
-#[pyfunction]
-pub fn compile(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> PyResult<Call> {
-    let source = match model.cast::<PyBytes>() {
-        Ok(bytes) => Source::Bytes(Bytes::from_owner(PyBackedBytes::from(bytes.clone()))),
-        Err(_) => Source::File(model.extract::<PathBuf>()?),
-    };
-    let Settings { device, graph, max_queue, workers, threads } = settings;
-    let promise = Arc::default();
-    background::run(&promise, move || {
-        let plan = Plan::compile(source, &Options { device, graph, threads }, &libraries)?;
-        Ok(Lane::open(plan, Limits { max_queue, workers, threads }))
-    });
-    Ok(Call::new(Work::Compile(promise)))
-}
+use super::{inputs, reports};
+use crate::plan::{self, Libraries, sample};
+use crate::scheduler::{Lane, Overflow, background};
+use crate::tensor::{Dim, Shape, TensorSpec};
 
 #[pyfunction]
 pub fn discover(libraries: Libraries) -> Call {
-    let promise = Arc::default();
-    background::run(&promise, move || Ok(plan::discover(&libraries)));
-    Call::new(Work::Discover(promise))
+    Call::new(Work::Discover(background::start(move || Ok(plan::discover(&libraries)))))
 }
 
 #[pyclass(frozen, module = "npuasync._core")]
@@ -59,10 +30,14 @@ pub struct Session {
 
 impl Session {
     pub fn new(py: Python, lane: Lane) -> PyResult<Self> {
-        let intern = |spec: &TensorSpec| PyString::intern(py, &spec.name).unbind();
+        reports::forward_warnings(py, &lane.status)?;
         Ok(Self {
-            input_names: lane.signature.inputs.iter().map(intern).collect(),
-            outputs: Arc::new(Outputs::new(py, &lane.signature.outputs)?),
+            input_names: inputs::names(py, &lane.signature),
+            outputs: Arc::new(Outputs::new(
+                py,
+                &lane.signature.outputs,
+                Some(lane.status.clone()),
+            )?),
             lane: Arc::new(lane),
         })
     }
@@ -72,7 +47,17 @@ impl Session {
 impl Session {
     #[getter]
     fn device(&self) -> &'static str {
-        self.lane.device
+        self.lane.status.device()
+    }
+
+    #[getter]
+    fn cache_state(&self) -> &'static str {
+        self.lane.status.cache().name()
+    }
+
+    #[getter]
+    fn placement(&self, py: Python) -> PyResult<Py<PyAny>> {
+        reports::placement(py, &self.lane.status.placement())
     }
 
     #[getter]
@@ -98,6 +83,27 @@ impl Session {
         let overflow = if reject { Overflow::Reject } else { Overflow::Wait };
         let request = self.lane.submit(inputs, deadline, overflow)?;
         Ok(Call::new(Work::Run(request, self.outputs.clone())))
+    }
+
+    /// A value for each input. `shapes` has those that are known, in the model's order.
+    #[pyo3(signature = (shapes, /))]
+    fn generate<'py>(
+        &self,
+        py: Python<'py>,
+        shapes: Vec<Option<Vec<usize>>>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let inputs = &self.lane.signature.inputs;
+        let given: Vec<Option<Shape>> =
+            shapes.into_iter().map(|shape| shape.map(Into::into)).collect();
+        let tensors =
+            sample::generate(&sample::pinned(inputs, &sample::guess(inputs, &given)), |_| None)?;
+        Outputs::new(py, inputs, None)?.to_dict(py, tensors.into())
+    }
+
+    #[pyo3(signature = (path, as_context, /))]
+    fn export(&self, path: PathBuf, as_context: bool) -> PyResult<Call> {
+        let write = if as_context { plan::Plan::export_context } else { plan::Plan::export };
+        Ok(Call::new(Work::Export(self.lane.with_plan(move |plan| write(plan, &path))?)))
     }
 
     fn close(&self) -> Call {

@@ -31,6 +31,14 @@ pub fn run<T: Send + 'static>(
     }
 }
 
+pub fn start<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Arc<Promise<T>> {
+    let promise = Arc::default();
+    run(&promise, work);
+    promise
+}
+
 pub(super) fn is_busy() -> bool {
     BUSY.get().load(SeqCst) > 0
 }

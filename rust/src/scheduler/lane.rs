@@ -1,12 +1,12 @@
 //! A session's handle on its device's queue.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use super::queue::{LaneId, Queue};
 use super::{Inputs, Promise, Request, background, deadlines};
 use crate::error::{Error, Result};
-use crate::plan::{CPU, Plan, Signature};
+use crate::plan::{CPU, Plan, Signature, Status};
 use crate::process::{cores, generation};
 
 #[derive(Clone, Copy)]
@@ -25,10 +25,11 @@ pub enum Overflow {
 }
 
 pub struct Lane {
-    pub device: &'static str,
     pub signature: Signature,
+    pub status: Arc<Status>,
     /// Settled once the lane is closed and every handle of its model is freed.
     pub freed: Arc<Promise<()>>,
+    model: Weak<Loaded>,
     queue: &'static Queue,
     id: LaneId,
     generation: usize,
@@ -59,18 +60,34 @@ impl Drop for Loaded {
 
 impl Lane {
     pub fn open(plan: Plan, limits: Limits) -> Self {
-        let (device, signature) = (plan.device, plan.signature());
+        let (device, signature, status) = (plan.device(), plan.signature(), plan.status.clone());
         // An accelerator runs one graph at a time; more workers would only queue in its driver.
         let capacity = if device == CPU { cores() } else { 1 };
         let workers = limits.workers.unwrap_or((capacity / limits.threads.unwrap_or(1)).max(1));
         let freed = Arc::<Promise<()>>::default();
         let queue = Queue::of(device, capacity);
-        let id = queue.open(
-            Loaded { plan: Some(plan), freed: freed.clone() },
-            workers,
-            limits.max_queue,
-        );
-        Self { device, signature, freed, queue, id, generation: generation() }
+        let loaded = Arc::new(Loaded { plan: Some(plan), freed: freed.clone() });
+        let (model, id) = (Arc::downgrade(&loaded), queue.open(loaded, workers, limits.max_queue));
+        Self { signature, status, freed, model, queue, id, generation: generation() }
+    }
+
+    /// Does slow work on the plan, on a thread of its own. Closing waits for it.
+    pub fn with_plan(
+        &self,
+        work: impl FnOnce(&Plan) -> Result<()> + Send + 'static,
+    ) -> Result<Arc<Promise<()>>> {
+        self.check_own()?;
+        let model = self.model.upgrade().ok_or(Error::Closed("the session is closed"))?;
+        Ok(background::start(move || work(model.plan())))
+    }
+
+    fn check_own(&self) -> Result<()> {
+        match self.is_inherited() {
+            true => Err(Error::Closed(
+                "the session was inherited through fork; compile it in this process",
+            )),
+            false => Ok(()),
+        }
     }
 
     /// Queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
@@ -81,11 +98,7 @@ impl Lane {
         deadline: Option<Instant>,
         overflow: Overflow,
     ) -> Result<Arc<Request>> {
-        if self.is_inherited() {
-            return Err(Error::Closed(
-                "the session was inherited through fork; compile it in this process",
-            ));
-        }
+        self.check_own()?;
         let request = Arc::new(Request {
             promise: Promise::default(),
             elements: inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum(),

@@ -6,6 +6,7 @@ pub mod background;
 mod deadlines;
 mod lane;
 mod pace;
+mod parking;
 mod promise;
 mod queue;
 mod request;

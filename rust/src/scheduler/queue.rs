@@ -13,6 +13,7 @@ use super::pace::{Pace, Run};
 use super::worker::Crew;
 use crate::backends::Load;
 use crate::error::{Error, Result};
+use crate::plan::Shapes;
 use crate::process::PerProcess;
 
 pub type LaneId = u64;
@@ -20,7 +21,7 @@ pub type LaneId = u64;
 #[derive(Clone, Copy)]
 pub struct Place {
     lane: LaneId,
-    turn: u64,
+    pub(super) turn: u64,
 }
 
 /// A request that a worker has taken.
@@ -49,9 +50,13 @@ pub struct State {
     pub crew: Crew,
 }
 
-struct LaneState {
-    model: Arc<Loaded>,
-    requests: BTreeMap<u64, Arc<Request>>,
+pub(super) struct LaneState {
+    pub model: Arc<Loaded>,
+    /// By their turn, like the next.
+    pub requests: BTreeMap<u64, Arc<Request>>,
+    /// Those that wait for their shapes to be compiled.
+    pub parked: BTreeMap<u64, (Arc<Request>, Shapes)>,
+    pub is_compiling: bool,
     running: usize,
     workers: usize,
     max_queue: usize,
@@ -73,6 +78,10 @@ pub fn stop_all() -> bool {
 }
 
 impl LaneState {
+    fn waiting(&self) -> usize {
+        self.requests.len() + self.parked.len()
+    }
+
     fn is_ready(&self) -> bool {
         !self.requests.is_empty() && self.running < self.workers
     }
@@ -90,13 +99,14 @@ impl Queue {
         QUEUES.get().lock().entry(device).or_insert_with(create)
     }
 
-    pub(super) fn open(&self, model: Loaded, workers: usize, max_queue: usize) -> LaneId {
+    pub(super) fn open(&self, model: Arc<Loaded>, workers: usize, max_queue: usize) -> LaneId {
         let mut state = self.state.lock();
         let id = state.number();
-        let (model, requests) = (Arc::new(model), BTreeMap::new());
         let lane = LaneState {
             model,
-            requests,
+            requests: BTreeMap::new(),
+            parked: BTreeMap::new(),
+            is_compiling: false,
             running: 0,
             workers,
             max_queue,
@@ -117,7 +127,7 @@ impl Queue {
         let mut state = self.state.lock();
         let lane = state.lanes.get(&id).filter(|lane| !lane.closing);
         let lane = lane.ok_or(Error::Closed("the session is closed"))?;
-        if overflow == Overflow::Reject && lane.requests.len() >= lane.max_queue {
+        if overflow == Overflow::Reject && lane.waiting() >= lane.max_queue {
             return Err(Error::Overloaded { limit: lane.max_queue });
         }
         let expected = lane.pace.expect(request.elements);
@@ -129,14 +139,18 @@ impl Queue {
 
     /// Tells whether the request was still queued.
     pub fn withdraw(&self, place: Place) -> bool {
-        let remove = |lane: &mut LaneState| lane.requests.remove(&place.turn);
+        let remove = |lane: &mut LaneState| {
+            lane.requests.remove(&place.turn).or_else(|| Some(lane.parked.remove(&place.turn)?.0))
+        };
         self.update(&mut self.state.lock(), place.lane, remove).flatten().is_some()
     }
 
     pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Arc<Request>> {
-        let requests =
-            self.update(&mut self.state.lock(), id, |lane| std::mem::take(&mut lane.requests));
-        requests.unwrap_or_default().into_values()
+        let take = |lane: &mut LaneState| {
+            (std::mem::take(&mut lane.requests), std::mem::take(&mut lane.parked))
+        };
+        let (requests, parked) = self.update(&mut self.state.lock(), id, take).unwrap_or_default();
+        requests.into_values().chain(parked.into_values().map(|(request, _)| request))
     }
 
     pub fn close(&self, id: LaneId) {
@@ -166,7 +180,7 @@ impl Queue {
     }
 
     /// Every change to a lane goes through here, which keeps `ready` true and retires the lane.
-    fn update<T>(
+    pub(super) fn update<T>(
         &self,
         state: &mut State,
         id: LaneId,
@@ -184,7 +198,7 @@ impl Queue {
             }
             self.has_work.store(!state.ready.is_empty(), Relaxed);
         }
-        if lane.closing && lane.requests.is_empty() && lane.running == 0 {
+        if lane.closing && lane.waiting() == 0 && lane.running == 0 {
             state.lanes.remove(&id);
             self.resize_crew(state);
         }

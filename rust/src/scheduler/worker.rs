@@ -19,7 +19,7 @@ use super::spin::Backoff;
 use super::{Input, background};
 use crate::backends::Load;
 use crate::error::{Error, Result, contain_panic};
-use crate::plan::Plan;
+use crate::plan::{Lack, Plan, Shapes};
 use crate::process::cores;
 use crate::tensor::Tensors;
 
@@ -86,13 +86,21 @@ impl Queue {
                 (request.take_inputs(), request.elements, Instant::now());
             let wanted = request.deadline.is_none_or(|deadline| started < deadline)
                 && !request.promise.signal().is_settled();
-            let outcome = if wanted {
-                contain_panic(|| execute(model.plan(), &mut inputs, load))
-            } else {
-                Err(Error::Timeout)
+            let mut lack = None;
+            let outcome = match wanted {
+                true => contain_panic(|| execute(model.plan(), &mut inputs, load, &mut lack))
+                    .transpose(),
+                false => Some(Err(Error::Timeout)),
             };
-            let run = outcome.is_ok().then(|| Run { time: started.elapsed(), elements });
-            drop(inputs);
+            let run =
+                matches!(outcome, Some(Ok(_))).then(|| Run { time: started.elapsed(), elements });
+            match outcome {
+                Some(_) => drop(inputs),
+                None => *request.inputs.lock() = inputs,
+            }
+            if let Some(shapes) = lack {
+                self.compile_for(lane, shapes, outcome.is_none().then_some(&request));
+            }
 
             // Before the caller hears, so that its next request finds this worker searching.
             let mut state = self.state.lock();
@@ -103,7 +111,15 @@ impl Queue {
             let leaves_a_core = crew.running + crew.searching < cores();
             let taken = self.start_task(state).ok();
 
-            request.promise.settle(outcome);
+            match outcome {
+                Some(outcome) => _ = request.promise.settle(outcome),
+                // It was given up on its way aside.
+                None if request.promise.signal().is_settled() => {
+                    request.take_inputs();
+                    request.promise.settle(Err(Error::Cancelled));
+                }
+                None => {}
+            }
             let last_model = (taken.is_none()).then(|| Arc::downgrade(&model));
             drop((request, model));
             next = taken.or_else(|| {
@@ -182,10 +198,22 @@ fn needs_help(state: &State) -> bool {
     state.crew.running_time.saturating_add(waiting) >= WORTH_A_WORKER * state.crew.running as u32
 }
 
-fn execute(plan: &Plan, inputs: &mut [Input], load: Load) -> Result<Tensors> {
+/// Sets `lack` to shapes that should be compiled. `None` if the request has to wait for that.
+fn execute(
+    plan: &Plan,
+    inputs: &mut [Input],
+    load: Load,
+    lack: &mut Option<Shapes>,
+) -> Result<Option<Tensors>> {
     let mut tensors = SmallVec::<[_; 4]>::new();
     for (index, input) in inputs.iter_mut().enumerate() {
         tensors.push(input.pack().map_err(|error| error.in_input(&plan.inputs()[index].name))?);
     }
-    plan.execute(&tensors, load)
+    if let Some(Lack { shapes, must_wait }) = plan.lacks(&tensors) {
+        *lack = Some(shapes);
+        if must_wait {
+            return Ok(None);
+        }
+    }
+    plan.execute(&tensors, load).map(Some)
 }

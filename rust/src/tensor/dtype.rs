@@ -70,6 +70,17 @@ impl DType {
         matches!(self.kind(), Kind::Signed | Kind::Unsigned)
     }
 
+    pub fn is_float(self) -> bool {
+        self.kind() == Kind::Float
+    }
+
+    /// The least and the greatest value of an integer type.
+    pub fn range(self) -> (f64, f64) {
+        let count = 256f64.powi(self.size() as i32);
+        let least = if self.kind() == Kind::Signed { -count / 2.0 } else { 0.0 };
+        (least, least + count - 1.0)
+    }
+
     /// Whether some integer of this type does not fit `target`.
     pub fn may_overflow(self, target: Self) -> bool {
         match (self.kind(), target.kind()) {

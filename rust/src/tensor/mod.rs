@@ -2,11 +2,13 @@
 
 mod dtype;
 mod memory;
+mod numbers;
 mod spec;
 mod strided;
 
 pub use dtype::{DType, Kind};
 pub use memory::Memory;
+pub use numbers::encode;
 pub use spec::{Dim, Quantization, TensorSpec, show_shape};
 pub use strided::Strided;
 

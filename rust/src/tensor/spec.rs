@@ -28,6 +28,12 @@ pub struct TensorSpec {
     pub quantization: Option<Quantization>,
 }
 
+impl Quantization {
+    pub fn whole(scale: f32, zero_point: i64) -> Self {
+        Self { scales: vec![scale], zero_points: vec![zero_point], axis: None }
+    }
+}
+
 impl Dim {
     /// From the convention of ONNX and TFLite: a negative size is free.
     pub fn new(size: i64, name: &str) -> Self {

@@ -1,11 +1,12 @@
 //! Owning types for ONNX Runtime's handles.
 
 use std::ffi::{CString, c_char};
+use std::path::Path;
 use std::ptr::{NonNull, null, null_mut};
 
 use ort_sys::{
     ONNXTensorElementDataType, ONNXType, OrtAllocator, OrtAllocatorType, OrtMemType, OrtMemoryInfo,
-    OrtSession, OrtTypeInfo, OrtValue,
+    OrtSession, OrtSessionOptions, OrtTypeInfo, OrtValue,
 };
 use smallvec::SmallVec;
 
@@ -77,30 +78,42 @@ pub enum Side {
 }
 
 impl Session {
-    /// With `threads`, the session has a pool of its own; otherwise it uses the shared one.
+    /// With `threads`, a session has a pool of its own; otherwise it uses the shared one.
+    /// `folder` is where external data lies.
+    pub fn options(
+        engine: &Engine,
+        threads: Option<usize>,
+        folder: Option<&Path>,
+    ) -> Result<Owned<OrtSessionOptions>> {
+        let api = engine.api;
+        // SAFETY: the options are live, and the texts outlive the call that copies them.
+        unsafe {
+            let options = call!(api, CreateSessionOptions() => ReleaseSessionOptions)?;
+            match threads {
+                Some(threads) => call!(api, SetIntraOpNumThreads(options.raw(), threads as i32))?,
+                None => call!(api, DisablePerSessionThreads(options.raw()))?,
+            }
+            if let Some(folder) = folder.and_then(|folder| CString::new(folder.to_str()?).ok()) {
+                let key = c"session.model_external_initializers_file_folder_path";
+                call!(api, AddSessionConfigEntry(options.raw(), key.as_ptr(), folder.as_ptr()))?;
+            }
+            Ok(options)
+        }
+    }
+
     pub fn create(engine: &Engine, source: Source, threads: Option<usize>) -> Result<Self> {
         let (api, env) = (engine.api, engine.env.raw());
         // SAFETY: the handles are live, and the path and bytes outlive the calls that read them.
         unsafe {
-            let options = call!(api, CreateSessionOptions() => ReleaseSessionOptions)?;
-            let options = options.raw();
-            match threads {
-                Some(threads) => call!(api, SetIntraOpNumThreads(options, threads as i32))?,
-                None => call!(api, DisablePerSessionThreads(options))?,
-            }
             let handle = match source {
                 Source::File(path) => {
-                    call!(api, CreateSession(env, os_string(path).as_ptr(), options) => ReleaseSession)?
+                    let options = Self::options(engine, threads, None)?;
+                    call!(api, CreateSession(env, os_string(path).as_ptr(), options.raw()) => ReleaseSession)?
                 }
                 Source::Bytes { model, folder } => {
-                    if let Some(folder) =
-                        folder.and_then(|folder| CString::new(folder.to_str()?).ok())
-                    {
-                        let key = c"session.model_external_initializers_file_folder_path";
-                        call!(api, AddSessionConfigEntry(options, key.as_ptr(), folder.as_ptr()))?;
-                    }
+                    let options = Self::options(engine, threads, folder)?;
                     let (start, len) = (model.as_ptr().cast(), model.len());
-                    call!(api, CreateSessionFromArray(env, start, len, options) => ReleaseSession)?
+                    call!(api, CreateSessionFromArray(env, start, len, options.raw()) => ReleaseSession)?
                 }
             };
             let (allocator, memory) =
@@ -227,11 +240,11 @@ impl Session {
 }
 
 #[cfg(unix)]
-fn os_string(path: &std::path::Path) -> Vec<ort_sys::os_char> {
+fn os_string(path: &Path) -> Vec<ort_sys::os_char> {
     path.as_os_str().as_encoded_bytes().iter().chain(&[0]).map(|&byte| byte as c_char).collect()
 }
 
 #[cfg(windows)]
-fn os_string(path: &std::path::Path) -> Vec<ort_sys::os_char> {
+fn os_string(path: &Path) -> Vec<ort_sys::os_char> {
     std::os::windows::ffi::OsStrExt::encode_wide(path.as_os_str()).chain([0]).collect()
 }

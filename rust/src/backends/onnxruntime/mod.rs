@@ -1,6 +1,7 @@
 //! ONNX models on ONNX Runtime's C library. The declarations are those of `ort-sys`.
 
 mod executable;
+mod fold;
 mod handles;
 mod pool;
 

@@ -186,7 +186,7 @@ impl TensorInfo {
         if ![sys::SCALE_OFFSET, sys::BW_SCALE_OFFSET].contains(&template.quantization.encoding) {
             // The other encodings hold pointers. Execution binds by id and does not read them.
             (template.quantization.definition, template.quantization.encoding) =
-                (i32::MAX as u32, i32::MAX as u32);
+                (sys::UNDEFINED, sys::UNDEFINED);
         }
         let mut spec = TensorSpec { name, dtype, shape: None, quantization };
         spec.set_shape(&shape);

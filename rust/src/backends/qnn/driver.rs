@@ -21,9 +21,11 @@ static STARTED_IN: OnceLock<usize> = OnceLock::new();
 
 pub struct Driver {
     pub(super) api: &'static sys::Functions,
+    pub(super) logger: Handle,
     pub(super) backend: Handle,
     pub(super) device_handle: Handle,
     pub(super) is_emulator: bool,
+    chip: Chip,
     pub device: Device,
 }
 
@@ -63,14 +65,15 @@ impl Driver {
         STARTED_IN.get().is_some_and(|&generation| generation != process::generation())
     }
 
+    /// The SoC model that it compiles for. Only the emulator can stand for another chip.
+    pub fn chip(&self, wanted: Option<u32>) -> u32 {
+        wanted.filter(|_| self.is_emulator).unwrap_or(self.chip.soc_model)
+    }
+
     fn start(library: Library, libraries: &Libraries, unit: Unit) -> Result<Self> {
         let api = select_provider(&library, unit)?;
         let is_emulator = unit == Unit::Htp && !libraries.on_arm;
-        let soc = sys::HtpDeviceConfig { option: 0, soc_model: EMULATED_CHIP.soc_model, _rest: 0 };
-        let config = sys::Config { option: 0, custom: (&raw const soc).cast() };
-        let configs = [&raw const config, null()];
-        let configs = if is_emulator { configs.as_ptr() } else { null() };
-
+        let soc_model = is_emulator.then_some(EMULATED_CHIP.soc_model);
         let (mut logger, mut backend, mut device_handle) = (null_mut(), null_mut(), null_mut());
         let mut build_id = null();
         // SAFETY: each handle comes from an earlier call, and the configs outlive theirs.
@@ -79,7 +82,7 @@ impl Driver {
                 .and_then(|()| call!(api, backendGetBuildId(&mut build_id)))
                 .and_then(|()| call!(api, backendCreate(logger, null(), &mut backend)))
                 .and_then(|()| {
-                    match call!(api, deviceCreate(logger, configs, &mut device_handle)) {
+                    match create_device(api, logger, soc_model).map(|made| device_handle = made) {
                         // Only the HTP is sure to have a device API.
                         Err(error)
                             if unit != Unit::Htp && error.code() == Some(sys::NOT_SUPPORTED) =>
@@ -102,9 +105,14 @@ impl Driver {
             }
             return Err(error);
         }
+        let chip = match unit {
+            Unit::Htp if is_emulator => EMULATED_CHIP,
+            Unit::Htp => read_chip(api, logger),
+            _ => Chip::default(),
+        };
         let name = match unit {
-            Unit::Htp if is_emulator => format!("HTP emulator of {EMULATED_CHIP}"),
-            Unit::Htp => format!("HTP of {}", read_chip(api, logger)),
+            Unit::Htp if is_emulator => format!("HTP emulator of {chip}"),
+            Unit::Htp => format!("HTP of {chip}"),
             Unit::Gpu => "Adreno GPU".into(),
             Unit::Cpu => "QNN's reference CPU backend".into(),
         };
@@ -117,8 +125,31 @@ impl Driver {
             // SAFETY: the build id is static.
             version: unsafe { c_text(build_id) },
         };
-        Ok(Self { api, backend, device_handle, is_emulator, device })
+        Ok(Self { api, logger, backend, device_handle, is_emulator, chip, device })
     }
+}
+
+/// Has `call` see a backend's custom configuration, if any, as the list that QNN takes.
+pub(super) fn with_config<C, T>(custom: Option<C>, call: impl FnOnce(sys::Configs) -> T) -> T {
+    let Some(custom) = custom else { return call(null()) };
+    let config = sys::Config { option: 0, custom: (&raw const custom).cast() };
+    call([&raw const config, null()].as_ptr())
+}
+
+/// # Safety
+/// `logger` must be a live log handle of `api`.
+pub(super) unsafe fn create_device(
+    api: &sys::Functions,
+    logger: Handle,
+    soc_model: Option<u32>,
+) -> Result<Handle> {
+    let config = soc_model.map(|soc_model| sys::HtpDeviceConfig { option: 0, soc_model, _rest: 0 });
+    let mut device = null_mut();
+    // SAFETY: by the contract above; the configuration outlives the call.
+    with_config(config, |configs| unsafe {
+        call!(api, deviceCreate(logger, configs, &mut device))
+    })?;
+    Ok(device)
 }
 
 /// Older interfaces number their functions differently.

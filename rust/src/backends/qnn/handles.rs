@@ -74,7 +74,7 @@ impl Context {
     fn create(driver: &'static Driver, binary: &[u8], info: BinaryInfo) -> Result<Self> {
         let architecture =
             Some(info.chip.architecture).filter(|&known| driver.is_emulator && known != 0);
-        let claim = architecture.map(EmulatorClaim::take).transpose()?;
+        let claim = architecture.map(|known| EmulatorClaim::take(known == 68)).transpose()?;
         let (mut handle, start, len) = (null_mut(), binary.as_ptr(), binary.len() as u64);
         // SAFETY: the driver's handles are live; it keeps no pointer into the binary.
         let created = unsafe {
@@ -126,24 +126,20 @@ fn unreadable(driver: &Driver, origin: &str, cause: &Error) -> Error {
 }
 
 /// The emulator crashes while graphs for V68 and for a later architecture are both loaded.
-struct EmulatorClaim {
+pub(super) struct EmulatorClaim {
     is_v68: bool,
 }
 
 impl EmulatorClaim {
-    fn take(architecture: u32) -> Result<Arc<Self>> {
+    pub(super) fn take(is_v68: bool) -> Result<Arc<Self>> {
         static CURRENT: Mutex<Weak<EmulatorClaim>> = Mutex::new(Weak::new());
-        let is_v68 = architecture == 68;
         let mut current = CURRENT.lock();
         let claim = current.upgrade().unwrap_or_else(|| Arc::new(Self { is_v68 }));
         if claim.is_v68 != is_v68 {
             return Err(Error::device(
                 BACKEND,
-                format!(
-                    "the HTP emulator crashes with V68 and later binaries loaded together, and this \
-                 one is for V{architecture}; close the other sessions first, or compile all for \
-                 one `soc_model`"
-                ),
+                "the HTP emulator crashes with graphs for V68 and for later chips loaded together; \
+                 close the other sessions first, or compile all for one `soc_model`",
             ));
         }
         *current = Arc::downgrade(&claim);

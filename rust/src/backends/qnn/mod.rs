@@ -1,15 +1,22 @@
-//! Context binaries on Qualcomm's QNN libraries.
+//! Qualcomm's QNN libraries: compiling graphs to context binaries, and running those.
 
 mod binary;
+mod compiler;
+mod describe;
 mod driver;
 mod executable;
 mod handles;
+mod lower;
 mod names;
+mod operators;
+mod power;
 mod sys;
 
+pub use compiler::{Compiler, Refusal};
 pub use driver::Driver;
 pub use executable::Graph;
 pub use handles::Context;
+pub use power::Vote;
 
 use super::Location;
 use crate::error::{FailedCall, Fault, Result};

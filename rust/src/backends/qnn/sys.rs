@@ -3,13 +3,13 @@
 
 use std::ffi::{c_char, c_void};
 
-use crate::tensor::DType;
+use crate::tensor::{DType, Kind};
 
 pub type Handle = *mut c_void;
 /// The code is in the low 16 bits.
 pub type Status = u64;
 type Slot = *const c_void;
-type Configs = *const *const Config;
+pub type Configs = *const *const Config;
 /// The last argument is a `va_list`, which every 64-bit ABI passes as a pointer.
 pub type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, *mut c_void);
 pub type GetProviders<T> = unsafe extern "C" fn(*mut *const *const T, *mut u32) -> Status;
@@ -17,11 +17,20 @@ pub type GetProviders<T> = unsafe extern "C" fn(*mut *const *const T, *mut u32) 
 pub const OLDEST_API: Version = Version { major: 2, minor: 27, patch: 0 };
 pub const LOG_LEVEL_ERROR: u32 = 1;
 pub const LOG_LEVEL_WARN: u32 = 2;
+pub const INPUT: u32 = 0;
+pub const OUTPUT: u32 = 1;
+pub const INTERNAL: u32 = 3;
+pub const STATIC: u32 = 4;
+pub const UNDEFINED: u32 = i32::MAX as u32;
 pub const ENCODING_DEFINED: u32 = 1;
 pub const SCALE_OFFSET: u32 = 0;
 pub const AXIS_SCALE_OFFSET: u32 = 1;
 pub const BW_SCALE_OFFSET: u32 = 2;
 pub const BW_AXIS_SCALE_OFFSET: u32 = 3;
+pub const CORNER_SVS: u32 = 0x40;
+pub const CORNER_NOMINAL_PLUS: u32 = 0x70;
+pub const CORNER_TURBO: u32 = 0x80;
+pub const CORNER_MAX: u32 = 0xa0;
 pub const NOT_SUPPORTED: i64 = 1000;
 /// The subsystem restarted, or cannot be reached any more.
 pub const DEVICE_LOST: [i64; 2] = [1007, 1011];
@@ -50,9 +59,13 @@ pub struct Functions {
     pub backendCreate: Option<unsafe extern "C" fn(Handle, Configs, *mut Handle) -> Status>,
     _2: [Slot; 2],
     pub backendGetBuildId: Option<unsafe extern "C" fn(*mut *const c_char) -> Status>,
-    _5: [Slot; 3],
+    _5: [Slot; 2],
+    pub backendValidateOpConfig: Option<unsafe extern "C" fn(Handle, OpConfig) -> Status>,
     pub backendFree: Option<unsafe extern "C" fn(Handle) -> Status>,
-    _9: [Slot; 4],
+    pub contextCreate: Option<unsafe extern "C" fn(Handle, Handle, Configs, *mut Handle) -> Status>,
+    _10: Slot,
+    pub contextGetBinarySize: Option<unsafe extern "C" fn(Handle, *mut u64) -> Status>,
+    pub contextGetBinary: Option<unsafe extern "C" fn(Handle, *mut u8, u64, *mut u64) -> Status>,
     pub contextCreateFromBinary: Option<
         unsafe extern "C" fn(
             Handle,
@@ -65,7 +78,11 @@ pub struct Functions {
         ) -> Status,
     >,
     pub contextFree: Option<unsafe extern "C" fn(Handle, Handle) -> Status>,
-    _15: [Slot; 5],
+    pub graphCreate:
+        Option<unsafe extern "C" fn(Handle, *const c_char, Configs, *mut Handle) -> Status>,
+    _16: [Slot; 2],
+    pub graphAddNode: Option<unsafe extern "C" fn(Handle, OpConfig) -> Status>,
+    pub graphFinalize: Option<unsafe extern "C" fn(Handle, Handle, Handle) -> Status>,
     pub graphRetrieve: Option<unsafe extern "C" fn(Handle, *const c_char, *mut Handle) -> Status>,
     pub graphExecute: Option<
         unsafe extern "C" fn(
@@ -78,7 +95,8 @@ pub struct Functions {
             Handle,
         ) -> Status,
     >,
-    _22: [Slot; 3],
+    _22: [Slot; 2],
+    pub tensorCreateGraphTensor: Option<unsafe extern "C" fn(Handle, *mut Tensor) -> Status>,
     pub logCreate: Option<unsafe extern "C" fn(LogCallback, u32, *mut Handle) -> Status>,
     _26: Slot,
     pub logFree: Option<unsafe extern "C" fn(Handle) -> Status>,
@@ -86,8 +104,10 @@ pub struct Functions {
     pub deviceGetPlatformInfo:
         Option<unsafe extern "C" fn(Handle, *mut *const PlatformInfo) -> Status>,
     pub deviceFreePlatformInfo: Option<unsafe extern "C" fn(Handle, *const PlatformInfo) -> Status>,
-    _39: Slot,
+    pub deviceGetInfrastructure: Option<unsafe extern "C" fn(*mut *const Infrastructure) -> Status>,
     pub deviceCreate: Option<unsafe extern "C" fn(Handle, Configs, *mut Handle) -> Status>,
+    _41: [Slot; 2],
+    pub deviceFree: Option<unsafe extern "C" fn(Handle) -> Status>,
 }
 
 #[repr(C)]
@@ -122,6 +142,72 @@ pub struct HtpDeviceConfig {
     pub option: u32,
     pub soc_model: u32,
     pub _rest: u32,
+}
+
+/// Option 1 shares weights between the graphs of a context.
+#[repr(C)]
+pub struct HtpContextConfig {
+    pub option: u32,
+    pub value: [u64; 2],
+}
+
+#[repr(C)]
+#[expect(non_snake_case, reason = "the names of the C members")]
+pub struct Infrastructure {
+    /// 0 for the one that has these functions.
+    pub kind: u32,
+    pub createPowerConfigId: Option<unsafe extern "C" fn(u32, u32, *mut u32) -> Status>,
+    pub destroyPowerConfigId: Option<unsafe extern "C" fn(u32) -> Status>,
+    pub setPowerConfig: Option<unsafe extern "C" fn(u32, *const *const PowerConfig) -> Status>,
+}
+
+/// Option 1, for clock scaling. Each setting follows a flag that says whether it applies.
+#[repr(C)]
+pub struct PowerConfig {
+    pub option: u32,
+    pub id: u32,
+    pub scaling: [u32; 2],
+    pub mode: u32,
+    pub sleep_latency: [u32; 2],
+    pub sleep_disabled: [u32; 2],
+    /// The least, wanted and greatest voltage corner.
+    pub bus: [u32; 4],
+    pub core: [u32; 4],
+}
+
+pub type OpConfig = Versioned<Operation>;
+
+#[repr(C)]
+pub struct Operation {
+    pub name: *const c_char,
+    pub package: *const c_char,
+    pub type_name: *const c_char,
+    pub parameter_count: u32,
+    pub parameters: *const Parameter,
+    pub input_count: u32,
+    pub inputs: *const Tensor,
+    pub output_count: u32,
+    pub outputs: *const Tensor,
+}
+
+#[repr(C)]
+pub struct Parameter {
+    pub is_tensor: u32,
+    pub name: *const c_char,
+    pub value: ParameterValue,
+}
+
+#[repr(C)]
+pub union ParameterValue {
+    pub scalar: Scalar,
+    pub tensor: Tensor,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Scalar {
+    pub data_type: u32,
+    pub bits: u64,
 }
 
 #[repr(C)]
@@ -301,6 +387,19 @@ pub fn dtype_of(data_type: u32) -> Option<DType> {
         0x508 => DType::Bool,
         _ => return None,
     })
+}
+
+pub fn data_type_of(dtype: DType, is_quantized: bool) -> u32 {
+    let kind = match dtype.kind() {
+        Kind::Signed if is_quantized => 3,
+        Kind::Unsigned if is_quantized => 4,
+        Kind::Signed => 0,
+        Kind::Unsigned => 1,
+        Kind::Float | Kind::Complex => 2,
+        Kind::Bool => 5,
+    };
+    let bits = dtype.size() as u32 * 8;
+    (kind << 8) | ((bits / 10) << 4) | (bits % 10)
 }
 
 pub fn is_fixed_point(data_type: u32) -> bool {

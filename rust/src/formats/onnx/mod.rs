@@ -1,15 +1,21 @@
-//! ONNX models, read far enough to find precompiled parts and to cut the graph around them.
+//! ONNX models: read into the graph, and cut into parts for the CPU.
 
+mod constants;
+mod pin;
 mod proto;
+mod read;
 mod skim;
 mod split;
 
+use std::collections::{BTreeSet, HashSet};
+
 use bytes::Bytes;
 use prost::Message;
-pub use skim::is_plain;
+pub use skim::plain_labels;
 pub use split::{ContextNode, ContextSource, CpuNodes, Stage};
 
 use crate::error::{Error, Result};
+use crate::graph::Label;
 use crate::tensor::{DType, Dim, TensorSpec};
 
 /// How deep `If` and `Loop` bodies may nest.
@@ -57,7 +63,8 @@ impl Model {
         Ok(Self { bytes, header, graph, nodes })
     }
 
-    pub fn has_external_data(&self) -> Result<bool> {
+    /// The files that hold its weights, relative to its folder.
+    pub fn external_files(&self) -> Result<BTreeSet<String>> {
         let mut tensors = Vec::new();
         visit(&self.graph, 0, &mut |graph, nodes| {
             let attributes = nodes.iter().flat_map(|node| &node.attribute);
@@ -65,15 +72,34 @@ impl Model {
             tensors.extend(initializers(graph)?);
             Ok(())
         })?;
-        Ok(tensors.iter().any(|tensor| tensor.data_location == 1))
+        let external = tensors.into_iter().filter(|tensor| tensor.data_location == 1);
+        let entries = external.flat_map(|tensor| tensor.external_data);
+        Ok(entries.filter(|entry| entry.key == "location").map(|entry| entry.value).collect())
+    }
+
+    pub fn labels(&self) -> Vec<Label> {
+        self.nodes.iter().map(label).collect()
     }
 
     /// The names of the inputs that a caller gives: weights may be listed as inputs too.
     pub fn input_names(&self) -> Result<Vec<&str>> {
-        let weights: std::collections::HashSet<String> =
-            initializers(&self.graph)?.into_iter().map(|tensor| tensor.name).collect();
+        let weights: HashSet<String> = self.weight_names()?.into_iter().collect();
         let names = self.graph.input.iter().map(|input| input.name.as_str());
         Ok(names.filter(|name| !weights.contains(*name)).collect())
+    }
+
+    /// Of the dense weights, then of the sparse ones.
+    fn weight_names(&self) -> Result<Vec<String>> {
+        let dense = initializers(&self.graph)?.into_iter().map(|tensor| Ok(tensor.name));
+        let name = |encoded| decode(encoded).map(|sparse: proto::SparseTensor| sparse.values.name);
+        dense.chain(self.graph.sparse_initializer.iter().map(name)).collect()
+    }
+
+    /// A model with this graph, and otherwise like this one.
+    fn with_graph(&self, graph: proto::Graph) -> Vec<u8> {
+        // Before version 4, weights had to be listed as inputs as well.
+        let ir_version = self.header.ir_version.max(4);
+        proto::Model { ir_version, graph: Some(graph), ..self.header.clone() }.encode_to_vec()
     }
 
     pub fn output_names(&self) -> impl Iterator<Item = &str> {
@@ -84,18 +110,35 @@ impl Model {
     pub fn declared(&self, name: &str) -> Option<TensorSpec> {
         let graph = &self.graph;
         let mut values = graph.input.iter().chain(&graph.output).chain(&graph.value_info);
-        let tensor =
-            values.find(|value| value.name == name)?.value_type.as_ref()?.tensor.as_ref()?;
-        let dim = |dim: &proto::Dimension| {
-            Dim::new(dim.value.unwrap_or(-1), dim.param.as_deref().unwrap_or_default())
-        };
-        Some(TensorSpec {
-            name: name.into(),
-            dtype: dtype_of(tensor.elem_type)?,
-            shape: tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dim).collect()),
-            quantization: None,
-        })
+        spec_of(values.find(|value| value.name == name)?)
     }
+}
+
+fn spec_of(value: &proto::ValueInfo) -> Option<TensorSpec> {
+    let tensor = value.value_type.as_ref()?.tensor.as_ref()?;
+    let dim = |dim: &proto::Dimension| {
+        Dim::new(dim.value.unwrap_or(-1), dim.param.as_deref().unwrap_or_default())
+    };
+    Some(TensorSpec {
+        name: value.name.clone(),
+        dtype: dtype_of(tensor.elem_type)?,
+        shape: tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dim).collect()),
+        quantization: None,
+    })
+}
+
+/// A node without a name goes by its first output's.
+fn label(node: &proto::Node) -> Label {
+    let name = match &node.output[..] {
+        [first, ..] if node.name.is_empty() => first.clone(),
+        _ => String::from_utf8_lossy(&node.name).into_owned(),
+    };
+    Label { name, op: node.op_type.clone() }
+}
+
+/// A value whose type ONNX Runtime infers.
+fn untyped(name: &str) -> proto::ValueInfo {
+    proto::ValueInfo { name: name.into(), value_type: None }
 }
 
 /// A model that copies the float32 tensor `x` to `y`.

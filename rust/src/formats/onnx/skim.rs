@@ -6,24 +6,26 @@ use prost::Message;
 
 use super::proto;
 use super::split::is_context;
+use crate::graph::Label;
 
 const MODEL_GRAPH: u64 = 7;
 const GRAPH_NODE: u64 = 1;
 
-/// Whether these `len` bytes are a whole model with no precompiled part. Any doubt is a no, and
-/// leaves the file to the full parser.
-pub fn is_plain(file: impl Read + Seek, len: u64) -> bool {
-    let (mut nodes, mut plain) = (0, true);
+/// The nodes, if these `len` bytes are a whole model with no precompiled part. Any doubt is a no,
+/// and leaves the file to the full parser.
+pub fn plain_labels(file: impl Read + Seek, len: u64) -> Option<Vec<Label>> {
+    let (mut labels, mut plain) = (Vec::new(), true);
     let skimmed = each_field(&mut BufReader::new(file), len, MODEL_GRAPH, &mut |file, len| {
         each_field(file, len, GRAPH_NODE, &mut |file, len| {
             let mut encoded = Vec::new();
             file.take(len).read_to_end(&mut encoded)?;
-            nodes += 1;
-            plain &= !is_context(&proto::Node::decode(bytes::Bytes::from(encoded))?);
+            let node = proto::Node::decode(bytes::Bytes::from(encoded))?;
+            plain &= !is_context(&node);
+            labels.push(super::label(&node));
             Ok(())
         })
     });
-    skimmed.is_ok() && nodes > 0 && plain
+    (skimmed.is_ok() && !labels.is_empty() && plain).then_some(labels)
 }
 
 /// Has `read` consume each field `wanted` of the message in the next `left` bytes.

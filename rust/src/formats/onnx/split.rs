@@ -1,13 +1,13 @@
-//! Cuts a model at its `EPContext` nodes, each of which stands for a precompiled QNN graph.
+//! Cuts a model into parts, and at its `EPContext` nodes, each of which stands for a precompiled
+//! QNN graph.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ops::Range;
 
 use bytes::Bytes;
-use prost::Message;
 
-use super::{Model, bodies, declare, initializers, proto, visit};
+use super::{Model, bodies, declare, initializers, label, proto, untyped, visit};
 use crate::error::{Error, Result};
+use crate::graph::Label;
 use crate::tensor::TensorSpec;
 
 pub enum Stage {
@@ -33,11 +33,11 @@ pub enum ContextSource {
 
 /// Neighbouring nodes that ONNX Runtime runs as one model.
 pub struct CpuNodes {
-    nodes: Range<usize>,
+    pub labels: Vec<Label>,
     /// Every value that the nodes use and do not make, weights included.
     pub reads: BTreeSet<String>,
     /// The values that later stages or the caller need.
-    outputs: Vec<String>,
+    pub outputs: Vec<String>,
 }
 
 pub(super) fn is_context(node: &proto::Node) -> bool {
@@ -53,10 +53,7 @@ impl Model {
     pub fn stages(&self) -> Result<Vec<Stage>> {
         let mut needed: HashSet<String> = self.output_names().map(Into::into).collect();
         let mut stages = Vec::new();
-        let mut end = self.nodes.len();
         for nodes in self.nodes.chunk_by(|a, b| !is_context(a) && !is_context(b)).rev() {
-            let range = end - nodes.len()..end;
-            end = range.start;
             let reads = outer_reads(nodes)?;
             let made = nodes.iter().flat_map(|node| &node.output);
             let outputs: Vec<String> =
@@ -65,7 +62,11 @@ impl Model {
             if is_context(&nodes[0]) {
                 stages.push(Stage::Context(ContextNode::read(&nodes[0])?));
             } else if !outputs.is_empty() {
-                stages.push(Stage::Cpu(CpuNodes { nodes: range, reads, outputs }));
+                stages.push(Stage::Cpu(CpuNodes {
+                    labels: nodes.iter().map(label).collect(),
+                    reads,
+                    outputs,
+                }));
             }
         }
         // A weight that is also listed as an input is not compiled in, and has to be fed.
@@ -76,33 +77,43 @@ impl Model {
         let outputs: Vec<String> = weights.filter(|name| fed.contains(name.as_str())).collect();
         if !outputs.is_empty() {
             let reads = outputs.iter().cloned().collect();
-            stages.push(Stage::Cpu(CpuNodes { nodes: 0..0, reads, outputs }));
+            stages.push(Stage::Cpu(CpuNodes { labels: Vec::new(), reads, outputs }));
         }
         stages.reverse();
         Ok(stages)
     }
 
-    /// A model of these nodes alone. ONNX Runtime infers the types of its outputs.
-    pub fn extract(&self, part: &CpuNodes, inputs: &[&TensorSpec]) -> Result<Vec<u8>> {
-        let weights = initializers(&self.graph)?.into_iter().zip(&self.graph.initializer);
-        let weights = weights.filter(|(tensor, _)| part.reads.contains(&tensor.name));
-        let untyped = |name: &String| proto::ValueInfo { name: name.clone(), value_type: None };
-        let graph = proto::Graph {
-            node: self.graph.node[part.nodes.clone()].to_vec(),
-            name: self.graph.name.clone(),
-            initializer: weights.map(|(_, encoded)| encoded.clone()).collect(),
-            input: inputs.iter().copied().map(declare).collect(),
-            output: part.outputs.iter().map(untyped).collect(),
-            value_info: Vec::new(),
+    /// A model that computes `outputs` from `inputs`, with whatever nodes and weights that takes.
+    pub fn extract(&self, inputs: &[TensorSpec], outputs: &[String]) -> Result<Vec<u8>> {
+        let given: HashSet<&String> = inputs.iter().map(|spec| &spec.name).collect();
+        let mut needed: HashSet<String> = outputs.iter().cloned().collect();
+        let mut node = Vec::new();
+        for (parsed, encoded) in self.nodes.iter().zip(&self.graph.node).rev() {
+            let is_needed = |name| needed.contains(name) && !given.contains(name);
+            if parsed.output.iter().any(is_needed) {
+                needed.extend(outer_reads(std::slice::from_ref(parsed))?);
+                node.push(encoded.clone());
+            }
+        }
+        node.reverse();
+        let mut is_used = self.weight_names()?.into_iter().map(|name| needed.contains(&name));
+        let mut used = |weights: &[Bytes]| {
+            weights.iter().filter(|_| is_used.next() == Some(true)).cloned().collect()
         };
-        // Before version 4, weights had to be listed as inputs as well.
-        let ir_version = self.header.ir_version.max(4);
-        Ok(proto::Model { ir_version, graph: Some(graph), ..self.header.clone() }.encode_to_vec())
+        Ok(self.with_graph(proto::Graph {
+            node,
+            name: self.graph.name.clone(),
+            initializer: used(&self.graph.initializer),
+            sparse_initializer: used(&self.graph.sparse_initializer),
+            input: inputs.iter().map(declare).collect(),
+            output: outputs.iter().map(|name| untyped(name)).collect(),
+            value_info: Vec::new(),
+        }))
     }
 }
 
 /// The names that `nodes` and their bodies read without making them.
-fn outer_reads(nodes: &[proto::Node]) -> Result<BTreeSet<String>> {
+pub(super) fn outer_reads(nodes: &[proto::Node]) -> Result<BTreeSet<String>> {
     let mut reads: BTreeSet<String> = nodes.iter().flat_map(|node| node.input.clone()).collect();
     for body in nodes.iter().flat_map(bodies) {
         visit(body, 1, &mut |graph, nodes| {
@@ -114,6 +125,8 @@ fn outer_reads(nodes: &[proto::Node]) -> Result<BTreeSet<String>> {
     for made in nodes.iter().flat_map(|node| &node.output) {
         reads.remove(made);
     }
+    // Stands for an operand that is left out.
+    reads.remove("");
     Ok(reads)
 }
 

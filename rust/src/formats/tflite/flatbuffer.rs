@@ -90,6 +90,7 @@ pub enum Value {
     Table(Vec<(usize, Value)>),
     Vector(Vec<Value>),
     Text(String),
+    Bytes(Vec<u8>),
 }
 
 /// The bytes that, placed before the old buffer, make `root` its root.
@@ -129,9 +130,12 @@ impl Writer {
         match value {
             Value::Scalar(scalar) => self.set(cell, *scalar as usize),
             Value::Old(position) => self.old_targets.push((cell, *position)),
-            Value::Text(text) => {
-                let start = self.open(cell, text.len(), text.len() + 1);
-                self.bytes[start..start + text.len()].copy_from_slice(text.as_bytes());
+            Value::Text(text) => self.fill(cell, &Value::Bytes(text.clone().into())),
+            Value::Bytes(bytes) => {
+                // Aligned for any element, and ended as a string must be.
+                self.bytes.resize((self.bytes.len() + 4).next_multiple_of(16) - 4, 0);
+                let start = self.open(cell, bytes.len(), bytes.len() + 1);
+                self.bytes[start..start + bytes.len()].copy_from_slice(bytes);
             }
             Value::Vector(items) => {
                 let start = self.open(cell, items.len(), 4 * items.len());

@@ -1,11 +1,16 @@
-//! TFLite models: the inputs, outputs and state of one signature.
+//! TFLite models: the inputs, outputs, state and operators of one signature.
 
+mod constants;
+mod extract;
 mod flatbuffer;
+mod operators;
+mod read;
 mod rewrite;
 mod schema;
 
 use std::collections::{HashMap, HashSet};
 
+use bytes::Bytes;
 use flatbuffer::{Table, damaged};
 pub use rewrite::{Patch, Rewrite};
 use schema::{
@@ -15,12 +20,14 @@ use schema::{
 
 use super::{not_numeric, select_graph};
 use crate::error::{Error, Result};
+use crate::graph::Label;
 use crate::tensor::{Dim, Quantization, Shape, TensorSpec};
 
 /// The most tensors and operators that a model may list, over all its subgraphs.
 const MAX_OBJECTS: usize = 1 << 22;
 
 pub struct Model<'a> {
+    bytes: &'a Bytes,
     root: Table<'a>,
     subgraphs: Vec<Subgraph<'a>>,
     /// The subgraph of the chosen signature.
@@ -43,6 +50,14 @@ struct Subgraph<'a> {
     operators: Vec<Table<'a>>,
 }
 
+struct Operator<'a> {
+    table: Table<'a>,
+    label: Label,
+    /// `None` for one that is left out.
+    inputs: Vec<Option<usize>>,
+    outputs: Vec<usize>,
+}
+
 /// A tensor at the edge of the entry subgraph.
 pub struct Endpoint {
     pub spec: TensorSpec,
@@ -52,7 +67,7 @@ pub struct Endpoint {
 }
 
 impl<'a> Model<'a> {
-    pub fn parse(bytes: &'a [u8], graph: Option<&str>) -> Result<Self> {
+    pub fn parse(bytes: &'a Bytes, graph: Option<&str>) -> Result<Self> {
         let root = Table::root(bytes)?;
         check_appended_buffers(root, bytes.len())?;
         let codes: Vec<u32> = root
@@ -73,7 +88,31 @@ impl<'a> Model<'a> {
                 .collect::<Result<_>>()?,
             has_hidden_state: has_hidden_state(&subgraphs, entry, &codes)?,
         };
-        Ok(Self { root, subgraphs, entry, interface })
+        Ok(Self { bytes, root, subgraphs, entry, interface })
+    }
+
+    /// The operators of the entry subgraph. Each goes by the name of its first output.
+    fn operators(&self) -> Result<Vec<Operator<'a>>> {
+        let (main, codes) = (&self.subgraphs[self.entry], self.root.tables(model::OPERATOR_CODES)?);
+        let read = |&table: &Table<'a>| {
+            let code = codes[table.index(operator::CODE_INDEX)?];
+            let op = match builtin_code(code)? {
+                builtin::CUSTOM => format!("CUSTOM {}", code.text(operator_code::CUSTOM_NAME)?),
+                builtin => schema::operator_name(builtin),
+            };
+            let indices = |slot| {
+                table.ints(slot).map(|all| all.into_iter().map(|index| usize::try_from(index).ok()))
+            };
+            let outputs: Vec<usize> = indices(operator::OUTPUTS)?.flatten().collect();
+            let name = outputs.first().map(|&index| main.tensors[index].text(tensor::NAME));
+            let label = Label { name: name.transpose()?.unwrap_or_default(), op };
+            Ok(Operator { table, label, inputs: indices(operator::INPUTS)?.collect(), outputs })
+        };
+        main.operators.iter().map(read).collect()
+    }
+
+    pub fn labels(&self) -> Result<Vec<Label>> {
+        Ok(self.operators()?.into_iter().map(|operator| operator.label).collect())
     }
 }
 

@@ -28,8 +28,25 @@ pub type Patch = (usize, Vec<u8>);
 impl Model<'_> {
     pub fn rewrite(&self) -> Result<Rewrite> {
         let prefix = write_prefix(&self.new_root()?, b"TFL3");
-        let shift = prefix.len();
-        let (mut relocations, mut hidden_while_loading) = (Vec::new(), Vec::new());
+        let (shift, mut hidden_while_loading) = (prefix.len(), Vec::new());
+        for subgraph in &self.subgraphs {
+            for &op in &subgraph.operators {
+                let count = op.vector::<4>(operator::INTERMEDIATES)?.len() as u32;
+                let at = op.target(operator::INTERMEDIATES)?;
+                hidden_while_loading
+                    .extend(at.map(|at| (shift + at, count.to_le_bytes().to_vec())));
+            }
+            for index in subgraph.variables()? {
+                let at = subgraph.tensors[index].field(tensor::IS_VARIABLE)?;
+                hidden_while_loading.extend(at.map(|at| (shift + at, vec![1])));
+            }
+        }
+        Ok(Rewrite { prefix, relocations: self.relocations(shift)?, hidden_while_loading })
+    }
+
+    /// What changes in the old bytes when `shift` others are put before them.
+    pub(super) fn relocations(&self, shift: usize) -> Result<Vec<Patch>> {
+        let mut relocations = Vec::new();
         // These two fields count from the start of the file; 0 and 1 mean that they are unused.
         let mut relocate = |table: Table, slot| -> Result<()> {
             let offset = u64::from_le_bytes(table.scalar(slot)?);
@@ -42,20 +59,10 @@ impl Model<'_> {
         for table in self.root.tables(model::BUFFERS)? {
             relocate(table, buffer::OFFSET)?;
         }
-        for subgraph in &self.subgraphs {
-            for &op in &subgraph.operators {
-                relocate(op, operator::LARGE_OPTIONS_OFFSET)?;
-                let count = op.vector::<4>(operator::INTERMEDIATES)?.len() as u32;
-                let at = op.target(operator::INTERMEDIATES)?;
-                hidden_while_loading
-                    .extend(at.map(|at| (shift + at, count.to_le_bytes().to_vec())));
-            }
-            for index in subgraph.variables()? {
-                let at = subgraph.tensors[index].field(tensor::IS_VARIABLE)?;
-                hidden_while_loading.extend(at.map(|at| (shift + at, vec![1])));
-            }
+        for &op in self.subgraphs.iter().flat_map(|subgraph| &subgraph.operators) {
+            relocate(op, operator::LARGE_OPTIONS_OFFSET)?;
         }
-        Ok(Rewrite { prefix, relocations, hidden_while_loading })
+        Ok(relocations)
     }
 
     fn new_root(&self) -> Result<Value> {
@@ -64,10 +71,8 @@ impl Model<'_> {
         let (mut tensors, mut operators) = (old(&main.tensors), old(&main.operators));
         let mut outputs = Vec::new();
         for output in &self.interface.outputs {
-            let source = main.tensors[output.tensor];
-            let described = [tensor::SHAPE, tensor::QUANTIZATION, tensor::SHAPE_SIGNATURE];
-            let mut copy = kept(source, &described)?;
-            copy.push((tensor::TYPE, scalar(source.scalar::<1>(tensor::TYPE)?[0].into())));
+            let mut copy =
+                typed_like(main.tensors[output.tensor], &[tensor::SHAPE, tensor::SHAPE_SIGNATURE])?;
             copy.push((tensor::NAME, Value::Text(output.spec.name.clone())));
             operators.push(Value::Table(vec![
                 (operator::CODE_INDEX, scalar(codes.len())),
@@ -86,29 +91,42 @@ impl Model<'_> {
             .map(|input| input.tensor)
             .collect();
 
-        let mut entry = kept(main.table, &[subgraph::NAME])?;
+        let mut root = self.root_with(tensors, operators, &inputs, &outputs)?;
+        root.push((model::OPERATOR_CODES, Value::Vector(codes)));
+        root.extend(kept(self.root, &[model::BUFFERS])?);
+        Ok(Value::Table(root))
+    }
+
+    /// A root whose only signature runs these, still without operator codes and buffers.
+    pub(super) fn root_with(
+        &self,
+        tensors: Vec<Value>,
+        operators: Vec<Value>,
+        inputs: &[usize],
+        outputs: &[usize],
+    ) -> Result<Vec<(usize, Value)>> {
+        let mut entry = kept(self.subgraphs[self.entry].table, &[subgraph::NAME])?;
         entry.extend([
             (subgraph::TENSORS, Value::Vector(tensors)),
-            (subgraph::INPUTS, indices(&inputs)),
-            (subgraph::OUTPUTS, indices(&outputs)),
+            (subgraph::INPUTS, indices(inputs)),
+            (subgraph::OUTPUTS, indices(outputs)),
             (subgraph::OPERATORS, Value::Vector(operators)),
         ]);
         let mut subgraphs = old(&self.root.tables(model::SUBGRAPHS)?);
         subgraphs[self.entry] = Value::Table(entry);
         let only_signature = Value::Table(vec![
-            (signature::INPUTS, numbered(&inputs)),
-            (signature::OUTPUTS, numbered(&outputs)),
+            (signature::INPUTS, numbered(inputs)),
+            (signature::OUTPUTS, numbered(outputs)),
             (signature::KEY, Value::Text("main".into())),
             (signature::SUBGRAPH, scalar(self.entry)),
         ]);
         let mut root = kept(self.root, &model::OTHER_OBJECTS)?;
         root.extend([
             (model::VERSION, scalar(self.root.index(model::VERSION)?)),
-            (model::OPERATOR_CODES, Value::Vector(codes)),
             (model::SUBGRAPHS, Value::Vector(subgraphs)),
             (model::SIGNATURES, Value::Vector(vec![only_signature])),
         ]);
-        Ok(Value::Table(root))
+        Ok(root)
     }
 }
 
@@ -122,11 +140,18 @@ fn copy_operator(output: &Endpoint) -> Value {
     ])
 }
 
-fn scalar(value: usize) -> Value {
+/// The fields of a tensor with the type and quantization of `source`, and these slots of it.
+pub(super) fn typed_like(source: Table, slots: &[usize]) -> Result<Vec<(usize, Value)>> {
+    let mut fields = kept(source, &[slots, &[tensor::QUANTIZATION]].concat())?;
+    fields.push((tensor::TYPE, scalar(source.scalar::<1>(tensor::TYPE)?[0].into())));
+    Ok(fields)
+}
+
+pub(super) fn scalar(value: usize) -> Value {
     Value::Scalar(value as u32)
 }
 
-fn indices(values: &[usize]) -> Value {
+pub(super) fn indices(values: &[usize]) -> Value {
     Value::Vector(values.iter().copied().map(scalar).collect())
 }
 
@@ -139,12 +164,12 @@ fn numbered(tensors: &[usize]) -> Value {
     Value::Vector(tensors.iter().map(entry).collect())
 }
 
-fn old(tables: &[Table]) -> Vec<Value> {
+pub(super) fn old(tables: &[Table]) -> Vec<Value> {
     tables.iter().map(|table| Value::Old(table.position)).collect()
 }
 
 /// Fields that refer to the same objects as these slots of `table`.
-fn kept(table: Table, slots: &[usize]) -> Result<Vec<(usize, Value)>> {
+pub(super) fn kept(table: Table, slots: &[usize]) -> Result<Vec<(usize, Value)>> {
     let mut fields = Vec::new();
     for &slot in slots {
         fields.extend(table.target(slot)?.map(|position| (slot, Value::Old(position))));

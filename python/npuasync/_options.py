@@ -1,0 +1,125 @@
+"""The options of a compile, checked and put in the form that the core takes."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias, get_args
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Overflow: TypeAlias = Literal["wait", "reject"]
+Performance: TypeAlias = Literal["low_power", "balanced", "sustained", "burst"]
+Shapes: TypeAlias = Mapping[str, Sequence[int]] | Iterable[Mapping[str, Sequence[int]]]
+
+_MOST_THREADS = 1024
+_MOST_VARIANTS = 256
+_LARGEST_COUNT = 2**31
+_CACHE_MEGABYTES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Qnn:
+    """Settings for Qualcomm's NPU.
+
+    Attributes:
+        soc_model: The chip that an x86 host compiles for, by QNN's number; by default 60. A
+            Snapdragon always compiles for itself.
+    """
+
+    soc_model: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.soc_model is not None:
+            _check_count("soc_model", self.soc_model, _LARGEST_COUNT)
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path | None
+    limit: int
+
+
+class Settings:
+    def __init__(
+        self,
+        *,
+        device: str,
+        fallback: bool | None = None,
+        shapes: Shapes | None = None,
+        cache: bool | StrPath = False,
+        performance: Performance | None = None,
+        max_queue: int = 1,
+        overflow: Overflow = "wait",
+        workers: int | None = None,
+        threads: int | None = None,
+        graph: str | None = None,
+        options: Qnn | None = None,
+    ) -> None:
+        _check_type("device", device, str, "a name or a Device's id")
+        _check_type("graph", graph, (str, type(None)), "a name")
+        _check_type("fallback", fallback, (bool, type(None)), "True or False")
+        _check_type("options", options, (Qnn, type(None)), "a Qnn")
+        _check_choice("overflow", overflow, get_args(Overflow))
+        if performance is not None:
+            _check_choice("performance", performance, get_args(Performance))
+        _check_count("max_queue", max_queue, _LARGEST_COUNT)
+        for name, count in (("workers", workers), ("threads", threads)):
+            if count is not None:
+                _check_count(name, count, _MOST_THREADS)
+        self.device, self.graph, self.fallback = device, graph, fallback
+        self.max_queue, self.workers, self.threads = max_queue, workers, threads
+        self.shapes, self.cache, self.performance = _variants(shapes), _cache(cache), performance
+        self.soc_model = options.soc_model if options else None
+
+
+def absolute(path: StrPath) -> Path:
+    """The working directory may change before another thread uses the path."""
+    return Path(os.fsdecode(path)).absolute()
+
+
+def _variants(shapes: Shapes | None) -> list[list[tuple[str, list[int]]]]:
+    example = 'a mapping such as {"ids": (1, 128)}, or a list of them'
+    if shapes is None:
+        return []
+    _check_type("shapes", shapes, Iterable, example)
+    entries = [shapes] if isinstance(shapes, Mapping) else list(shapes)
+    if not 1 <= len(entries) <= _MOST_VARIANTS:
+        raise ValueError(f"shapes must have from 1 to {_MOST_VARIANTS} entries, not {len(entries)}")
+    for entry in entries:
+        _check_type("shapes", entry, Mapping, example)
+        for name, shape in entry.items():
+            _check_type("an input's name in shapes", name, str, "text")
+            _check_type(f"the shape of {name!r}", shape, Iterable, "a sequence of sizes")
+            for size in shape:
+                _check_count(f"a size of {name!r} in shapes", size, _LARGEST_COUNT)
+    return [[(name, list(shape)) for name, shape in entry.items()] for entry in entries]
+
+
+def _cache(cache: bool | StrPath) -> Cache:
+    _check_type("cache", cache, (bool, str, os.PathLike), "True, False or a folder")
+    if cache is False:
+        return Cache(None, 0)
+    folder = os.environ.get("NPUASYNC_CACHE_DIR") if cache is True else cache
+    megabytes = os.environ.get("NPUASYNC_CACHE_MB") or str(_CACHE_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise ValueError(f"NPUASYNC_CACHE_MB must be a whole number, not {megabytes!r}")
+    limit = min(int(megabytes), _LARGEST_COUNT) << 20
+    return Cache(absolute(Path(folder).expanduser()) if folder else None, limit)
+
+
+def _check_type(name: str, value: object, types: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, types):
+        raise TypeError(f"{name} must be {wanted}, not {value!r}")
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _check_count(name: str, count: int, most: int) -> None:
+    if not hasattr(count, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {count!r}")
+    if not 1 <= operator.index(count) <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, not {count}")

@@ -1,0 +1,246 @@
+//! Asks the driver what it takes, and has it compile graphs to a context binary.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::CString;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::describe::{Tensor, with_operation};
+use super::driver::{create_device, with_config};
+use super::handles::EmulatorClaim;
+use super::lower::lower;
+use super::sys::{self, Handle};
+use super::{BACKEND, Driver, call, names, operators};
+use crate::backends::stdio;
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Id, Node, Refusable, Value};
+use crate::log;
+use crate::tensor::Memory;
+
+/// Validation follows the device that was created last, so there is one compiler at a time.
+static TURN: Mutex<()> = Mutex::new(());
+
+pub struct Compiler {
+    driver: &'static Driver,
+    /// Its own, on the emulator.
+    device: Handle,
+    claim: Option<Arc<EmulatorClaim>>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+/// Why graphs were not compiled, and whose fault that is as far as known.
+pub struct Refusal {
+    pub graph: Option<usize>,
+    pub step: Option<usize>,
+    pub error: Error,
+}
+
+/// A context that graphs are being added to.
+struct Draft(&'static Driver, Handle);
+
+impl Driver {
+    /// Fails for a SoC model that the SDK does not know.
+    pub fn check_chip(&'static self, wanted: Option<u32>) -> Result<()> {
+        if self.chip(wanted) == self.chip(None) {
+            return Ok(());
+        }
+        Compiler::without_claim(self, wanted).map(drop).map_err(|mut error| {
+            if let Error::Device(fault) = &mut error {
+                fault.message = format!("the SDK has no HTP for soc_model={}", self.chip(wanted));
+            }
+            error
+        })
+    }
+}
+
+impl Compiler {
+    /// 64-bit integers are held in 32 bits. Below this, sums of them fit too.
+    pub const INTEGER_LIMIT: u64 = 1 << 24;
+
+    pub fn open(driver: &'static Driver, soc_model: Option<u32>) -> Result<Self> {
+        let mut compiler = Self::without_claim(driver, soc_model)?;
+        let is_v68 = names::V68_CHIPS.contains(&driver.chip(soc_model));
+        compiler.claim = driver.is_emulator.then(|| EmulatorClaim::take(is_v68)).transpose()?;
+        Ok(compiler)
+    }
+
+    fn without_claim(driver: &'static Driver, soc_model: Option<u32>) -> Result<Self> {
+        let turn = TURN.lock();
+        let soc_model = driver.is_emulator.then(|| driver.chip(soc_model));
+        let device = match soc_model {
+            // SAFETY: the driver's logger is live.
+            Some(_) => unsafe { create_device(driver.api, driver.logger, soc_model) }?,
+            None => driver.device_handle,
+        };
+        Ok(Self { driver, device, claim: None, _turn: turn })
+    }
+
+    /// Whether the driver takes each node of some lowering of `graph`.
+    pub fn accepts(&self, graph: &Graph) -> Refusable<()> {
+        lower(graph, &|values, node| self.validate(values, node))
+            .map(drop)
+            .map_err(|(_, reason)| reason)
+    }
+
+    /// Adding a node checks nothing, and finalizing a bad one can crash.
+    fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
+        let ask = || {
+            let tensor = |&id: &Id| Tensor::new(&values[id], &format!("value{id}"), sys::INTERNAL);
+            let inputs: Vec<Tensor> = node.inputs.iter().map(tensor).collect::<Result<_>>()?;
+            let raw: Vec<sys::Tensor> = inputs.iter().map(|input| input.raw).collect();
+            let (api, backend) = (self.driver.api, self.driver.backend);
+            // SAFETY: the operation and all that it points to outlive the call.
+            let validate =
+                |operation| unsafe { call!(api, backendValidateOpConfig(backend, operation)) };
+            with_operation(
+                (values, node),
+                "node",
+                (&raw, &tensor(&node.output)?.raw),
+                |_| Ok(()),
+                validate,
+            )
+        };
+        log::asking(ask).map_err(|error| {
+            let describe = |&id: &Id| {
+                let value = &values[id];
+                let kind = if value.is_quantized() { "quantized " } else { "" };
+                format!("{kind}{} {}", value.dtype, crate::tensor::show_shape(&value.shape))
+            };
+            let operands: Vec<String> = node.inputs.iter().take(3).map(describe).collect();
+            let name = operators::describe(values, node).0.to_string_lossy();
+            let cause = match &error {
+                Error::Device(fault) => {
+                    fault.call.map_or(String::new(), |call| format!("code {}", call.code))
+                }
+                other => other.to_string(),
+            };
+            format!("the driver refuses {name} of {} ({cause})", operands.join(", "))
+        })
+    }
+
+    /// Graph `i` is named `names[i]`. With `share_weights`, equal weights are stored once.
+    pub fn compile(
+        &self,
+        graphs: &[(String, Graph)],
+        share_weights: bool,
+    ) -> std::result::Result<Bytes, Refusal> {
+        let nobody = |error| Refusal { graph: None, step: None, error };
+        // The driver shares weights only when it compiles on a host.
+        let sharing = sys::HtpContextConfig { option: 1, value: [1, 0] };
+        let (driver, mut handle) = (self.driver, null_mut());
+        // SAFETY: the handles are live, and the configuration outlives the call.
+        with_config((share_weights && driver.is_emulator).then_some(sharing), |configs| unsafe {
+            call!(driver.api, contextCreate(driver.backend, self.device, configs, &mut handle))
+        })
+        .map_err(nobody)?;
+        let draft = Draft(driver, handle);
+        stdio::capture(BACKEND, || {
+            for (index, (name, graph)) in graphs.iter().enumerate() {
+                let blame = |step, error| Refusal { graph: Some(index), step, error };
+                let lowered = lower(graph, &|values, node| self.validate(values, node))
+                    .map_err(|(step, reason)| blame(Some(step), Error::Unsupported(reason)))?;
+                draft
+                    .add(name, &lowered)
+                    .map_err(|error| blame(culprit(&error, &lowered), error))?;
+            }
+            draft.serialize().map_err(nobody)
+        })
+    }
+}
+
+impl Drop for Compiler {
+    fn drop(&mut self) {
+        if self.device != self.driver.device_handle {
+            // SAFETY: its contexts are freed. A failure is in the log.
+            unsafe { call!(self.driver.api, deviceFree(self.device)) }.ok();
+        }
+    }
+}
+
+fn node_name(index: usize) -> String {
+    format!("node{index}_")
+}
+
+/// The step of the first node that the driver's complaints name.
+fn culprit(error: &Error, graph: &Graph) -> Option<usize> {
+    let Error::Device(fault) = error else { return None };
+    let named =
+        |line: &String| (0..graph.nodes.len()).find(|&index| line.contains(&node_name(index)));
+    fault.log.iter().find_map(named).map(|index| graph.nodes[index].step)
+}
+
+impl Draft {
+    fn add(&self, name: &str, graph: &Graph) -> Result<()> {
+        let (api, mut handle) = (self.0.api, null_mut());
+        let name = CString::new(name).expect("a graph's name is our own");
+        // SAFETY: the context is live, and the name outlives the call.
+        unsafe { call!(api, graphCreate(self.1, name.as_ptr(), null(), &mut handle)) }?;
+        // SAFETY: the graph is live, and the driver copies what the tensor points to.
+        let register =
+            |raw: &mut sys::Tensor| unsafe { call!(api, tensorCreateGraphTensor(handle, raw)) };
+
+        // Inputs and outputs have the model's names, which the others must avoid.
+        let ports = || {
+            graph
+                .inputs
+                .iter()
+                .map(|port| (port, sys::INPUT))
+                .chain(graph.outputs.iter().map(|port| (port, sys::OUTPUT)))
+        };
+        let taken: HashSet<&str> = ports().map(|(port, _)| &*port.name).collect();
+        let mut prefix = String::from("_");
+        while taken.iter().any(|name| name.starts_with(&prefix)) {
+            prefix.push('_');
+        }
+        let mut tensors: HashMap<Id, Tensor> = HashMap::new();
+        let mut tensor = |id: Id, name: &str, role: u32| -> Result<sys::Tensor> {
+            if !tensors.contains_key(&id) {
+                let mut tensor = Tensor::new(&graph.values[id], name, role)?;
+                register(&mut tensor.raw)?;
+                tensors.insert(id, tensor);
+            }
+            Ok(tensors[&id].raw)
+        };
+        for (port, role) in ports() {
+            tensor(port.id, &port.name, role)?;
+        }
+        for (index, node) in graph.nodes.iter().enumerate() {
+            let mut inner = |&id: &Id| tensor(id, &format!("{prefix}{id}"), sys::INTERNAL);
+            let inputs: Vec<sys::Tensor> =
+                node.inputs.iter().map(&mut inner).collect::<Result<_>>()?;
+            // SAFETY: the operation and all that it points to outlive the call.
+            let add = |operation| unsafe { call!(api, graphAddNode(handle, operation)) };
+            let name = prefix.clone() + &node_name(index);
+            with_operation(
+                (&graph.values, node),
+                &name,
+                (&inputs, &inner(&node.output)?),
+                register,
+                add,
+            )?;
+        }
+        // SAFETY: the graph is live.
+        unsafe { call!(api, graphFinalize(handle, null_mut(), null_mut())) }
+    }
+
+    fn serialize(&self) -> Result<Bytes> {
+        let (api, mut size, mut written) = (self.0.api, 0, 0);
+        // SAFETY: the context is live, and the buffer has the size that is given with it.
+        unsafe {
+            call!(api, contextGetBinarySize(self.1, &mut size))?;
+            let mut memory = Memory::allocate(size as usize)?;
+            call!(api, contextGetBinary(self.1, memory.fill(0).as_mut_ptr(), size, &mut written))?;
+            Ok(Bytes::from_owner(memory).slice(..written.min(size) as usize))
+        }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // SAFETY: none of its graphs was given out. A failure is in the log.
+        unsafe { call!(self.0.api, contextFree(self.1, null_mut())) }.ok();
+    }
+}

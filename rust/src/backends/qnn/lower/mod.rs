@@ -1,0 +1,106 @@
+//! Rewrites a graph until each node is one operator of QNN that the driver validates.
+
+mod quirks;
+mod storage;
+
+use std::collections::{HashMap, HashSet};
+
+use crate::graph::{Builder, Graph, Id, Node, Op, Port, Refusable, Term, Value};
+use crate::tensor::DType;
+
+pub type Validate<'a> = &'a dyn Fn(&[Value], &Node) -> Refusable<()>;
+
+/// The error has the step of the node that has no lowering.
+pub fn lower(graph: &Graph, validate: Validate) -> Result<Graph, (usize, String)> {
+    let builder = Builder::default();
+    let mut lowering = Lowering { builder: &builder, validate, terms: HashMap::new() };
+    let step_of = |id: Id| {
+        let node = graph.nodes.iter().find(|node| node.output == id || node.inputs.contains(&id));
+        node.map_or(0, |node| node.step)
+    };
+    let mut inputs = Vec::new();
+    for Port { name, id } in &graph.inputs {
+        builder.step.set(step_of(*id));
+        let outer = builder.add(storage::outer(&graph.values[*id]));
+        let inner = lowering.attempt(|| Ok(outer.convert(&storage::inner(&graph.values[*id])?)));
+        lowering.terms.insert(*id, inner.map_err(|reason| (builder.step.get(), reason))?);
+        inputs.push(Port { name: name.clone(), id: outer.id });
+    }
+    for node in &graph.nodes {
+        builder.step.set(node.step);
+        let term = lowering.node(&graph.values, node).map_err(|reason| (node.step, reason))?;
+        lowering.terms.insert(node.output, term);
+    }
+    let mut outputs = Vec::new();
+    let mut taken: HashSet<Id> = inputs.iter().map(|port| port.id).collect();
+    for Port { name, id } in &graph.outputs {
+        builder.step.set(step_of(*id));
+        let outer = lowering.attempt(|| {
+            let outer =
+                lowering.term(&graph.values, *id)?.convert(&storage::outer(&graph.values[*id]));
+            // A tensor has one role and one name.
+            let is_free = !outer.is_constant() && taken.insert(outer.id);
+            Ok(if is_free { outer } else { outer.moved(Op::Reshape, &[], &outer.shape()) })
+        });
+        let id = outer.map_err(|reason| (builder.step.get(), reason))?.id;
+        outputs.push(Port { name: name.clone(), id });
+    }
+    Ok(builder.finish(inputs, outputs))
+}
+
+struct Lowering<'b> {
+    builder: &'b Builder,
+    validate: Validate<'b>,
+    /// What each value of the old graph has become.
+    terms: HashMap<Id, Term<'b>>,
+}
+
+impl<'b> Lowering<'b> {
+    fn attempt(&self, build: impl FnOnce() -> Refusable<Term<'b>>) -> Refusable<Term<'b>> {
+        self.builder.attempt(build, |values, node| {
+            storage::check_shapes(values, node).and_then(|()| (self.validate)(values, node))
+        })
+    }
+
+    fn term(&self, values: &[Value], id: Id) -> Refusable<Term<'b>> {
+        match self.terms.get(&id) {
+            Some(&term) => Ok(term),
+            None => Ok(self.builder.add(storage::constant(&values[id])?)),
+        }
+    }
+
+    /// Tries the node as it is stored, then in floats.
+    fn node(&self, values: &[Value], node: &Node) -> Refusable<Term<'b>> {
+        storage::check_exactness(values, node)?;
+        let output = storage::inner(&values[node.output])?;
+        let inputs: Vec<Term> =
+            node.inputs.iter().map(|&id| self.term(values, id)).collect::<Refusable<_>>()?;
+        // The shapes that the node was written for, where the device holds others.
+        let shapes = (&values[node.inputs[0]].shape[..], &values[node.output].shape[..]);
+        let emit =
+            |inputs: &[Term<'b>], output: &Value| quirks::emit(&node.op, inputs, output, shapes);
+        let direct =
+            self.attempt(|| emit(&storage::operands(&node.op, &inputs, &output)?, &output));
+
+        let is_real = |value: &Value| {
+            value.is_quantized() || (value.dtype == DType::Bool && node.op != Op::Select)
+        };
+        let operands = inputs.iter().map(|term| term.value()).chain([output.clone()]);
+        if direct.is_ok() || !operands.clone().any(|value| is_real(&value)) {
+            return direct;
+        }
+        let float =
+            operands.map(|value| value.dtype).find(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+        let through_floats = self.attempt(|| {
+            let widen =
+                |&term: &Term<'b>| if is_real(&term.value()) { term.cast(float) } else { term };
+            let inputs: Vec<Term> = inputs.iter().map(widen).collect();
+            let stays =
+                !is_real(&output) || matches!(node.op, Op::Binary(binary) if binary.compares());
+            let real = if stays { output.clone() } else { Value::plain(float, &output.shape) };
+            Ok(emit(&inputs, &real)?.convert(&output))
+        });
+        through_floats
+            .map_err(|reason| direct.err().filter(|it| it != storage::MIXED).unwrap_or(reason))
+    }
+}

@@ -1,0 +1,170 @@
+//! The types and shapes in which the HTP holds values.
+//!
+//! Its kernels are for unsigned quantized values, 32-bit integers and ranks from 1 to 5. Inputs and
+//! outputs keep the model's types, and are converted on the device.
+
+use half::f16;
+
+use crate::graph::{Binary, Node, Op, Reduction, Refusable, Term, Value};
+use crate::tensor::{DType, Quantization, Shape};
+
+pub const MAX_RANK: usize = 5;
+pub const MIXED: &str = "it has both quantized and float operands";
+
+/// A scalar becomes a vector, and leading axes past the limit are joined.
+pub fn held_shape(shape: &[usize]) -> Shape {
+    let (joined, rest) =
+        shape.split_at(shape.len().saturating_sub(MAX_RANK - 1).max(1).min(shape.len()));
+    [&[joined.iter().product()], rest].concat().into()
+}
+
+pub fn outer(value: &Value) -> Value {
+    value.shaped(&held_shape(&value.shape))
+}
+
+pub fn inner(value: &Value) -> Refusable<Value> {
+    let mut held = outer(value);
+    held.dtype = match (value.dtype, &mut held.quantization) {
+        (DType::I8 | DType::I16, Some(Quantization { zero_points, .. })) => {
+            zero_points.iter_mut().for_each(|zero| *zero -= value.dtype.range().0 as i64);
+            if value.dtype == DType::I8 { DType::U8 } else { DType::U16 }
+        }
+        (DType::U8 | DType::U16, Some(_)) | (DType::Bool | DType::F16 | DType::F32, None) => {
+            value.dtype
+        }
+        (DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::U8 | DType::U16, None) => {
+            DType::I32
+        }
+        (dtype, _) => return Err(format!("the device does not compute in {dtype}")),
+    };
+    Ok(held)
+}
+
+/// A quantized one stays as it is until its operator is known.
+pub fn constant(value: &Value) -> Refusable<Value> {
+    if value.is_quantized() {
+        return Ok(Value { data: value.data.clone(), ..outer(value) });
+    }
+    let held = inner(value)?;
+    let limit = if value.dtype.is_float() { f16::MAX.into() } else { f64::from(i32::MAX) };
+    let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > limit;
+    let data = value.data.as_ref().ok_or("an operand has no value")?;
+    if value.dtype == DType::F32 && !data.as_chunks().0.iter().any(is_large) {
+        return Ok(Value { data: Some(data.clone()), ..held });
+    }
+    let numbers = value.reals().unwrap_or_default();
+    if value.dtype.is_integer()
+        && numbers.iter().any(|number| !(-limit - 1.0..=limit).contains(number))
+    {
+        return Err("a constant does not fit the device's 32-bit integers".into());
+    }
+    // Masks use the least float32, or infinity. In float16, zero times that would be NaN.
+    let saturated = numbers
+        .into_iter()
+        .map(|x| if value.dtype.is_float() { x.clamp(-limit, limit) } else { x });
+    Ok(Value::constant(held.dtype, &held.shape, saturated))
+}
+
+/// Refuses integer arithmetic whose result would differ in 32 bits.
+pub fn check_exactness(values: &[Value], node: &Node) -> Refusable<()> {
+    let (input, output) = (&values[node.inputs[0]], &values[node.output]);
+    let may_wrap = match node.op {
+        Op::Binary(Binary::Min | Binary::Max) | Op::Reduce(Reduction::Min | Reduction::Max, _) => {
+            false
+        }
+        Op::Select | Op::Concat { .. } => false,
+        Op::Convert => input.dtype.is_float() || input.dtype.may_overflow(output.dtype),
+        ref op => !op.moves(),
+    };
+    match may_wrap && output.is_plain_integer() && output.dtype.size() < 4 {
+        true => Err(format!("the device would not wrap {} as the CPU does", output.dtype)),
+        false => Ok(()),
+    }
+}
+
+/// The driver validates these, and then crashes.
+pub fn check_shapes(values: &[Value], node: &Node) -> Refusable<()> {
+    let shapes = || node.inputs.iter().chain([&node.output]).map(|&id| &values[id].shape);
+    if shapes().any(|shape| shape.contains(&0)) {
+        return Err("it has an empty operand".into());
+    }
+    match shapes().find(|shape| !(1..=MAX_RANK).contains(&shape.len())) {
+        Some(shape) => Err(format!("the device has no tensors of rank {}", shape.len())),
+        None => Ok(()),
+    }
+}
+
+/// The operands of a node that runs as it is stored: wholly quantized, or not at all.
+pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Vec<Term<'b>>> {
+    let values: Vec<Value> = inputs.iter().map(|term| term.value()).collect();
+    if *op == Op::Convert || !values.iter().chain([output]).any(Value::is_quantized) {
+        return Ok(inputs.into());
+    }
+    let has_bias = op.is_heavy() || matches!(op, Op::LayerNorm { .. } | Op::InstanceNorm { .. });
+    let operand = |(slot, value): (usize, &Value)| {
+        let stored = match &value.quantization {
+            _ if value.data.is_none() => {
+                return Some(inputs[slot]).filter(|_| !value.dtype.is_float());
+            }
+            _ if slot == 2 && has_bias => bias(value, &values[0], &values[1])?,
+            None if value.dtype.is_float() => exactly_quantized(value, &values, op)?,
+            None => return Some(inputs[slot]),
+            Some(Quantization { axis: None, .. }) => value.converted(&inner(value).ok()?)?,
+            Some(_) => per_channel(op, value).filter(|_| slot == 1)?,
+        };
+        Some(inputs[slot].builder.add(stored))
+    };
+    let operands: Option<Vec<Term>> = values.iter().enumerate().map(operand).collect();
+    operands.filter(|_| !output.dtype.is_float()).ok_or_else(|| MIXED.into())
+}
+
+/// A float constant of one magnitude, such as a slope or a scale of ones, loses nothing.
+fn exactly_quantized(value: &Value, others: &[Value], op: &Op) -> Option<Value> {
+    let numbers = value.reals().filter(|_| !op.is_heavy())?;
+    let number = Some(numbers[0]).filter(|first| numbers.iter().all(|other| other == first))?;
+    let dtype = others.iter().find(|other| other.is_quantized() && other.data.is_none())?.dtype;
+    let most = dtype.range().1;
+    let scale = if number == 0.0 { 1.0 } else { number.abs() / most };
+    let quantization =
+        Some(Quantization::whole(scale as f32, if number < 0.0 { most as i64 } else { 0 }));
+    value.converted(&Value { quantization, ..Value::plain(dtype, &[]) })
+}
+
+/// Weights with a scale for each output channel must be signed and symmetric.
+fn per_channel(op: &Op, weights: &Value) -> Option<Value> {
+    let stored = weights.quantization.as_ref()?;
+    let axis = match op {
+        Op::Conv { .. } | Op::TransposeConv(_) => weights.shape.len() - 1,
+        Op::FullyConnected => 0,
+        _ => return None,
+    };
+    let middle = if weights.dtype == DType::U8 { 128 } else { 0 };
+    if stored.axis != Some(axis)
+        || weights.dtype.size() > 1
+        || stored.zero_points.iter().any(|&it| it != middle)
+    {
+        return None;
+    }
+    let quantization =
+        Some(Quantization { zero_points: vec![0; stored.scales.len()], ..stored.clone() });
+    let data = Some(weights.data.as_ref()?.iter().map(|byte| byte ^ middle as u8).collect());
+    Some(Value { dtype: DType::I8, shape: weights.shape.clone(), quantization, data })
+}
+
+/// In 32 bits, with the product of the other two scales.
+fn bias(bias: &Value, input: &Value, weights: &Value) -> Option<Value> {
+    let (input, weights) = (input.quantization.as_ref()?, weights.quantization.as_ref()?);
+    let scales: Vec<f32> = weights.scales.iter().map(|scale| scale * input.scales[0]).collect();
+    let steps = bias.reals()?.into_iter().zip(scales.iter().cycle());
+    let steps: Vec<f64> = steps.map(|(real, &scale)| (real / f64::from(scale)).round()).collect();
+    steps.iter().all(|step| step.abs() <= i32::MAX.into()).then_some(())?;
+    let quantization = Quantization {
+        zero_points: vec![0; scales.len()],
+        scales,
+        axis: weights.axis.and(Some(0)),
+    };
+    Some(Value {
+        quantization: Some(quantization),
+        ..Value::constant(DType::I32, &bias.shape, steps)
+    })
+}

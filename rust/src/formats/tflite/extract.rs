@@ -1,0 +1,65 @@
+//! Cuts a part for the CPU out of a model.
+
+use std::collections::HashSet;
+
+use super::Model;
+use super::flatbuffer::{Value, write_prefix};
+use super::rewrite::{indices, kept, old, scalar, typed_like};
+use super::schema::{buffer, model, tensor};
+use crate::error::Result;
+use crate::graph::{Form, Id, Program};
+
+impl Model<'_> {
+    /// A model that computes `outputs` from `inputs`, which are edges of its `program`. Options are
+    /// opaque and can only be referred to, so the part holds all the bytes of the whole.
+    pub fn extract(&self, program: &Program, inputs: &[Id], outputs: &[Id]) -> Result<Vec<u8>> {
+        let main = &self.subgraphs[self.entry];
+        let (mut tensors, mut buffers) =
+            (old(&main.tensors), old(&self.root.tables(model::BUFFERS)?));
+        let described = |id: Id| -> Result<Vec<(usize, Value)>> {
+            let mut fields = typed_like(main.tensors[id], &[tensor::NAME])?;
+            fields.push((tensor::SHAPE, indices(&program.value(id).shape)));
+            if program.edges[id].form != Form::Fixed {
+                fields.push((tensor::SHAPE_SIGNATURE, indices(&[usize::MAX])));
+            }
+            Ok(fields)
+        };
+        for &id in inputs {
+            tensors[id] = Value::Table(described(id)?);
+        }
+        let given: HashSet<&Id> = inputs.iter().collect();
+        let (mut needed, mut operators): (HashSet<Id>, _) =
+            (outputs.iter().copied().collect(), Vec::new());
+        for operator in self.operators()?.into_iter().rev() {
+            let Some(&made) =
+                operator.outputs.iter().find(|id| needed.contains(id) && !given.contains(id))
+            else {
+                continue;
+            };
+            match program.value(made).data.filter(|_| operator.reads_only_shapes()) {
+                // The part need not have the tensor whose shape this is.
+                Some(data) => {
+                    let mut fields = described(made)?;
+                    fields.push((tensor::BUFFER, scalar(buffers.len())));
+                    tensors[made] = Value::Table(fields);
+                    buffers.push(Value::Table(vec![(buffer::DATA, Value::Bytes(data.into()))]));
+                }
+                None => {
+                    needed.extend(operator.inputs.iter().flatten());
+                    operators.push(Value::Old(operator.table.position));
+                }
+            }
+        }
+        operators.reverse();
+        let mut root = self.root_with(tensors, operators, inputs, outputs)?;
+        root.push((model::BUFFERS, Value::Vector(buffers)));
+        root.extend(kept(self.root, &[model::OPERATOR_CODES])?);
+        let mut bytes = write_prefix(&Value::Table(root), b"TFL3");
+        let relocations = self.relocations(bytes.len())?;
+        bytes.extend_from_slice(self.bytes);
+        for (at, patch) in relocations {
+            bytes[at..at + patch.len()].copy_from_slice(&patch);
+        }
+        Ok(bytes)
+    }
+}

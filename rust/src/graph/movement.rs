@@ -1,0 +1,141 @@
+//! Terms that pick and place elements. Reshapes and transposes of constants happen at once.
+
+use super::{Binary, Op, Padding, Refusable, Span, Term, Value};
+use crate::tensor::{DType, Shape};
+
+impl<'b> Term<'b> {
+    /// A node whose output is stored as this term is.
+    pub fn moved(self, op: Op, others: &[Self], shape: &[usize]) -> Self {
+        let has_axis = self.value().quantization.is_some_and(|stored| stored.axis.is_some());
+        let source = if has_axis { self.cast(DType::F32) } else { self };
+        self.builder.node(op, &[&[source], others].concat(), source.value().shaped(shape))
+    }
+
+    pub fn reshape(self, shape: &[usize]) -> Self {
+        let value = self.value();
+        if *value.shape == *shape {
+            return self;
+        }
+        match value.reshaped(shape) {
+            Some(constant) => self.builder.add(constant),
+            None => self.moved(Op::Reshape, &[], shape),
+        }
+    }
+
+    /// Adds leading axes of size 1.
+    pub fn with_rank(self, rank: usize) -> Self {
+        self.reshape(&[&vec![1; rank.saturating_sub(self.rank())], &self.shape()[..]].concat())
+    }
+
+    pub fn transpose(self, order: &[usize]) -> Self {
+        let value = self.value();
+        let shape: Shape = order.iter().map(|&axis| value.shape[axis]).collect();
+        if order.is_sorted() {
+            return self;
+        }
+        match value.transposed(order) {
+            Some(constant) => self.builder.add(constant),
+            None => self.moved(Op::Transpose(order.to_vec()), &[], &shape),
+        }
+    }
+
+    pub fn move_axis(self, from: usize, to: usize) -> Self {
+        let mut order: Vec<usize> = (0..self.rank()).filter(|&axis| axis != from).collect();
+        order.insert(to, from);
+        self.transpose(&order)
+    }
+
+    /// Applies to `axis` what `act` does to the last one.
+    pub fn along(self, axis: usize, act: impl FnOnce(Self) -> Self) -> Self {
+        let last = self.rank() - 1;
+        act(self.move_axis(axis, last)).move_axis(last, axis)
+    }
+
+    /// Takes `count` elements of `axis`, from `start` on. The stride may be negative.
+    pub fn slice(self, axis: usize, start: usize, stride: i64, count: usize) -> Self {
+        let mut shape = self.shape();
+        if stride == 1 && count == shape[axis] {
+            return self;
+        }
+        if stride < 0 && count > 1 {
+            return self
+                .take(axis, (0..count as i64).map(|i| (start as i64 + i * stride) as usize));
+        }
+        let mut spans = vec![Span { start: 0, stride: 1 }; shape.len()];
+        spans[axis] = Span { start, stride: if count > 1 { stride as usize } else { 1 } };
+        shape[axis] = count;
+        self.moved(Op::Slice(spans), &[], &shape)
+    }
+
+    pub fn flip(self, axis: usize) -> Self {
+        let size = self.shape()[axis];
+        self.slice(axis, size - 1, -1, size)
+    }
+
+    /// Cuts `axis` into pieces of these sizes.
+    pub fn split(self, axis: usize, sizes: impl IntoIterator<Item = usize>) -> Vec<Self> {
+        let piece = |start: &mut usize, size| {
+            *start += size;
+            Some(self.slice(axis, *start - size, 1, size))
+        };
+        sizes.into_iter().scan(0, piece).collect()
+    }
+
+    pub fn concat(parts: &[Self], axis: usize) -> Self {
+        let (first, mut shape) = (parts[0], parts[0].shape());
+        shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
+        match &parts[1..] {
+            [] => first,
+            rest if rest.iter().all(|part| part.value().is_stored_like(&first.value())) => {
+                first.moved(Op::Concat { axis }, rest, &shape)
+            }
+            rest => first.compute(Op::Concat { axis }, rest, &shape),
+        }
+    }
+
+    pub fn pad(self, padding: Padding, amounts: &[[usize; 2]]) -> Self {
+        let grown = self.shape().into_iter().zip(amounts).map(|(size, [a, b])| size + a + b);
+        match grown.collect::<Shape>() {
+            shape if shape == self.shape() => self,
+            shape => self.moved(Op::Pad(padding, amounts.to_vec()), &[], &shape),
+        }
+    }
+
+    /// Repeats it up to `shape`, which also broadcasts.
+    pub fn tile(self, shape: &[usize]) -> Self {
+        let source = self.with_rank(shape.len());
+        if *source.shape() == *shape { source } else { source.moved(Op::Tile, &[], shape) }
+    }
+
+    /// Picks these indices of `axis`.
+    pub fn take(self, axis: usize, indices: impl IntoIterator<Item = usize>) -> Self {
+        let indices: Vec<f64> = indices.into_iter().map(|index| index as f64).collect();
+        self.gather(axis, self.builder.add(Value::constant(DType::I32, &[indices.len()], indices)))
+    }
+
+    pub fn gather(self, axis: usize, indices: Self) -> Self {
+        let shape = self.shape();
+        let shape = [&shape[..axis], &indices.shape(), &shape[axis + 1..]].concat();
+        match indices.value().scalar() {
+            Some(index) => self.slice(axis, index as usize, 1, 1).reshape(&shape),
+            None => self.moved(Op::Gather { axis }, &[indices], &shape),
+        }
+    }
+
+    /// Indices as the graph takes them, from ones that count back from `sizes` if negative.
+    /// Several sizes apply in turn along the last axis.
+    pub fn as_indices(self, sizes: &[usize]) -> Refusable<Self> {
+        let (shape, limits) = (self.shape(), sizes.iter().map(|&size| size as f64));
+        let Some(numbers) = self.value().reals() else {
+            let indices = self.cast(DType::I32);
+            let wrapped = indices + indices.numbers(&[sizes.len()][..shape.len().min(1)], limits);
+            return Ok(indices.binary(Binary::Less, indices.number(0.0)).select(wrapped, indices));
+        };
+        let wrap = |(index, size): (f64, f64)| {
+            (-size..size).contains(&index).then(|| index.rem_euclid(size))
+        };
+        let wrapped: Option<Vec<f64>> = numbers.into_iter().zip(limits.cycle()).map(wrap).collect();
+        let wrapped = wrapped.ok_or("an index is out of range")?;
+        Ok(self.builder.add(Value::constant(DType::I32, &shape, wrapped)))
+    }
+}

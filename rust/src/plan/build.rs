@@ -1,0 +1,178 @@
+//! Places each variant of a model, and compiles the device's parts of all into one binary.
+
+use std::collections::HashSet;
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::cache::{self, Made};
+use super::partition::{Part, Reasons, partition};
+use super::portable::Reading;
+use super::recipe::{Build, Constant, Placed, Shapes, Spec, Stage, Variant};
+use super::target::Target;
+use crate::backends::qnn::{Compiler, Refusal};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Id, Step, passes};
+use crate::tensor::DType;
+
+/// How often a compile that the driver fails is tried again without the node that it names.
+const MOST_BLAMED_NODES: usize = 6;
+
+struct Draft {
+    reading: Reading,
+    reasons: Reasons,
+}
+
+impl Target {
+    /// With `taps`, a device stage also gives the values inside it.
+    pub fn build(&self, group: &[Shapes], taps: bool) -> Result<Made<Build>> {
+        let read = |shapes| self.model.read(&self.inputs, shapes);
+        let readings: Vec<Reading> = group.iter().map(read).collect::<Result<_>>()?;
+        let compiler = Compiler::open(self.driver, self.soc_model)?;
+        let mut drafts: Vec<Draft> =
+            readings.into_iter().map(|reading| Draft::new(reading, &compiler)).collect();
+        let (mut blamed, mut is_lasting) = (0, true);
+        loop {
+            let (mut graphs, mut owners, mut variants) = (Vec::new(), Vec::new(), Vec::new());
+            for (index, draft) in drafts.iter_mut().enumerate() {
+                let parts = partition(&draft.reading.program, &mut draft.reasons);
+                let name = |part: usize| match (group.len(), parts.len()) {
+                    (1, 1) => "model".into(),
+                    _ => format!("model_{index}_{part}"),
+                };
+                let mut stages = Vec::new();
+                for (number, part) in parts.iter().enumerate() {
+                    let mut stage = draft.stage(part);
+                    if part.on_device {
+                        let graph = draft.graph(part, taps, &mut stage);
+                        stage.graph = Some(name(number));
+                        graphs.push((name(number), graph));
+                        owners.push((index, part.steps.clone()));
+                    } else if parts.len() > 1 {
+                        stage.model = draft.reading.extract(&part.reads, &part.makes)?;
+                    }
+                    stages.push(stage);
+                }
+                variants.push(draft.variant(stages));
+            }
+            // Under `fallback=False` such a build is only refused, so its binary is not made.
+            let falls_back = drafts.iter().any(|draft| draft.reasons.iter().any(Option::is_some));
+            let is_moot = falls_back && !self.fallback;
+            is_lasting &= !is_moot;
+            let compiled = if graphs.is_empty() || is_moot {
+                Ok(Default::default())
+            } else {
+                compiler.compile(&graphs, group.len() > 1)
+            };
+            match compiled {
+                Ok(binary) => {
+                    let id = cache::key((xxh3_128(&binary), self.digest));
+                    return Ok(Made { value: Build { binary, variants, id }, is_lasting });
+                }
+                Err(Refusal { graph: Some(graph), step, error }) if !is_lost(&error) => {
+                    let (draft, steps) = &owners[graph];
+                    blamed += 1;
+                    // Without a culprit, the cause may be one that passes, such as a lack of memory.
+                    let step = step.filter(|_| blamed <= MOST_BLAMED_NODES);
+                    is_lasting &= step.is_some();
+                    for &step in step.as_ref().map_or(&steps[..], std::slice::from_ref) {
+                        drafts[*draft].reasons[step] =
+                            Some(format!("the driver failed to compile it: {error}"));
+                    }
+                }
+                Err(Refusal { error, .. }) => return Err(error),
+            }
+        }
+    }
+}
+
+fn is_lost(error: &Error) -> bool {
+    matches!(error, Error::Device(fault) if fault.lost)
+}
+
+impl Draft {
+    fn new(reading: Reading, compiler: &Compiler) -> Self {
+        let program = &reading.program;
+        let reason = |(index, step): (usize, &Step)| {
+            let judge = || compiler.accepts(&program.subgraph(&[index], &step.makes)).err();
+            step.refusal().cloned().or_else(judge)
+        };
+        Self { reasons: program.steps.iter().enumerate().map(reason).collect(), reading }
+    }
+
+    fn specs(&self, ids: impl IntoIterator<Item = Id>) -> Vec<Spec> {
+        ids.into_iter().map(|id| Spec::new(&self.reading.spec(id))).collect()
+    }
+
+    fn stage(&self, part: &Part) -> Stage {
+        let (mut nodes, mut listed) = (Vec::new(), HashSet::new());
+        for &step in &part.steps {
+            // Several steps may share a node that dequantizes.
+            let labels = self.reading.program.steps[step]
+                .labels
+                .iter()
+                .filter(|&label| listed.insert(label));
+            nodes.extend(
+                labels.map(|label| Placed {
+                    label: label.clone(),
+                    reason: self.reasons[step].clone(),
+                }),
+            );
+        }
+        Stage {
+            reads: self.specs(part.reads.clone()),
+            makes: self.specs(part.makes.clone()),
+            nodes,
+            ..Stage::default()
+        }
+    }
+
+    /// Also sets what `stage` reads and makes to what the graph does.
+    fn graph(&self, part: &Part, taps: bool, stage: &mut Stage) -> Graph {
+        let program = &self.reading.program;
+        let inner = part.steps.iter().flat_map(|&step| program.steps[step].makes.clone());
+        let edges: Vec<Id> = if taps { inner.collect() } else { part.makes.clone() };
+        let mut graph = program.subgraph(&part.steps, &edges);
+        // Tapped only after fusing, which a tap would prevent.
+        let ports: Vec<_> = edges.into_iter().zip(std::mem::take(&mut graph.outputs)).collect();
+        graph.outputs.extend(
+            ports.iter().filter(|(id, _)| part.makes.contains(id)).map(|(_, port)| port.clone()),
+        );
+        let mut graph = passes::fuse(graph);
+        let made: HashSet<Id> = graph.nodes.iter().map(|node| node.output).collect();
+        let (edges, ports): (Vec<Id>, _) =
+            ports.into_iter().filter(|(_, port)| made.contains(&port.id)).unzip();
+        (stage.makes, graph.outputs) = (self.specs(edges), ports);
+
+        stage.reads.retain(|spec| graph.inputs.iter().any(|port| port.name == spec.name));
+        for (port, index_limit) in graph.inputs.iter().zip(passes::index_limits(&graph)) {
+            let spec = stage
+                .reads
+                .iter_mut()
+                .find(|spec| spec.name == port.name)
+                .expect("the part reads it");
+            let is_narrowed = graph.values[port.id].dtype == DType::I64;
+            spec.limit = index_limit
+                .map(|limit| limit as u64)
+                .or(is_narrowed.then_some(Compiler::INTEGER_LIMIT));
+            spec.is_index = index_limit.is_some();
+        }
+        passes::cancel_transposes(&graph)
+    }
+
+    fn variant(&self, stages: Vec<Stage>) -> Variant {
+        let program = &self.reading.program;
+        let constant = |&id: &Id| {
+            Some(Constant {
+                data: program.value(id).data?,
+                spec: Spec::new(&self.reading.spec(id)),
+            })
+        };
+        Variant {
+            inputs: self.specs(program.inputs.clone()),
+            outputs: program.outputs.iter().map(|&id| program.edges[id].name.clone()).collect(),
+            constants: program.outputs.iter().filter_map(constant).collect(),
+            is_quantized: (0..program.edges.len()).any(|id| program.value(id).is_quantized()),
+            stages,
+        }
+    }
+}

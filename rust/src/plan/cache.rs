@@ -1,0 +1,170 @@
+//! The compile cache: one sealed file for each key. Nothing that goes wrong here is an error.
+
+use std::fs::{self, DirBuilder, File};
+use std::hash::Hash;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use prost::Message;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::files::{TEMPORARY_PREFIX, read_all, write_atomically};
+use crate::error::Result;
+use crate::formats::sealed::{CACHE_ENTRY, seal, unseal};
+use crate::log::{self, Level};
+
+const SUFFIX: &str = ".npucache";
+
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
+pub struct Cache {
+    /// `None` for the user's cache folder.
+    pub folder: Option<PathBuf>,
+    /// In bytes. With 0 the cache is off.
+    pub limit: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CacheState {
+    Hit,
+    Miss,
+    Rebuilt,
+    Off,
+}
+
+#[derive(Message)]
+struct Entry {
+    #[prost(string, tag = "1")]
+    key: String,
+    #[prost(bytes = "bytes", tag = "2")]
+    content: Bytes,
+}
+
+/// What `make` made, and whether it would be the same next time.
+pub struct Made<T> {
+    pub value: T,
+    pub is_lasting: bool,
+}
+
+pub fn key(parts: impl Hash) -> String {
+    let mut hasher = Xxh3::new();
+    parts.hash(&mut hasher);
+    format!("{:032x}", hasher.digest128())
+}
+
+impl CacheState {
+    pub fn name(self) -> &'static str {
+        ["hit", "miss", "rebuilt", "off"][self as usize]
+    }
+}
+
+impl Cache {
+    /// Each version of npuasync has entries of its own.
+    fn path(&self, key: &str) -> Option<PathBuf> {
+        let folder = self.folder.clone().or_else(|| Some(dirs::cache_dir()?.join("npuasync")));
+        let name = self::key((env!("CARGO_PKG_VERSION"), key)) + SUFFIX;
+        Some(folder.filter(|_| self.limit > 0)?.join(name))
+    }
+
+    /// Of threads and processes that want a missing entry, one makes it and the others wait.
+    pub fn get_or_make<T: Message + Default>(
+        &self,
+        key: &str,
+        make: impl FnOnce() -> Result<Made<T>>,
+    ) -> Result<(T, CacheState)> {
+        let Some(path) = self.path(key) else { return Ok((make()?.value, CacheState::Off)) };
+        if let Some(value) = read(&path, key) {
+            return Ok((value, CacheState::Hit));
+        }
+        let _lock = Lock::take(&path);
+        if let Some(value) = read(&path, key) {
+            return Ok((value, CacheState::Hit));
+        }
+        let state = if path.exists() { CacheState::Rebuilt } else { CacheState::Miss };
+        let Made { value, is_lasting } = make()?;
+        if is_lasting && value.encoded_len() as u64 <= self.limit {
+            let entry = Entry { key: key.into(), content: value.encode_to_vec().into() };
+            match write_atomically(&path, &seal(CACHE_ENTRY, &entry), true) {
+                Ok(()) => self.evict(&path),
+                Err(error) => log::write("cache", Level::Warning, &format!("not written: {error}")),
+            }
+        }
+        Ok((value, state))
+    }
+
+    pub fn contains(&self, key: &str) -> bool {
+        self.path(key).is_some_and(|path| path.exists())
+    }
+
+    pub fn remove(&self, key: &str) {
+        self.path(key).map(fs::remove_file);
+    }
+
+    /// Removes what was used longest ago. It touches no file that is not ours.
+    fn evict(&self, newest: &Path) {
+        let listing = newest.parent().and_then(|folder| fs::read_dir(folder).ok());
+        let describe = |file: fs::DirEntry| {
+            let (name, metadata) = (file.file_name().into_string().ok()?, file.metadata().ok()?);
+            let is_ours = name.ends_with(SUFFIX) || name.starts_with(TEMPORARY_PREFIX);
+            is_ours.then_some((metadata.modified().ok()?, metadata.len(), file.path()))
+        };
+        let mut files: Vec<_> =
+            listing.into_iter().flatten().flatten().filter_map(describe).collect();
+        files.sort_by_key(|(used, _, path)| std::cmp::Reverse((path == newest, *used)));
+        let mut total = 0;
+        for (_, len, path) in files {
+            total += len;
+            if total > self.limit {
+                fs::remove_file(path).ok();
+            }
+        }
+    }
+}
+
+fn read<T: Message + Default>(path: &Path, key: &str) -> Option<T> {
+    let file = File::open(path).ok()?;
+    let metadata = file.metadata().ok().filter(is_trusted)?;
+    file.set_modified(SystemTime::now()).ok();
+    let entry: Entry = unseal(CACHE_ENTRY, &read_all(file, metadata.len(), path).ok()?).ok()?;
+    T::decode(entry.content).ok().filter(|_| entry.key == key)
+}
+
+/// A binary is code, so one that another user could have written is not run.
+#[cfg(unix)]
+fn is_trusted(metadata: &fs::Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    // SAFETY: it has no preconditions.
+    [0, unsafe { libc::geteuid() }].contains(&metadata.uid()) && metadata.mode() & 0o022 == 0
+}
+
+#[cfg(not(unix))]
+fn is_trusted(_: &fs::Metadata) -> bool {
+    true
+}
+
+/// The file is removed on release. Whoever waited on it then finds the entry.
+struct Lock(File, PathBuf);
+
+impl Lock {
+    fn take(entry: &Path) -> Option<Self> {
+        let (mut folders, mut options) = (DirBuilder::new(), File::options());
+        #[cfg(unix)]
+        {
+            std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        }
+        folders.recursive(true).create(entry.parent()?).ok()?;
+        let path = entry.with_extension("lock");
+        let file = options.create(true).append(true).open(&path).ok()?;
+        file.lock().ok().map(|()| Self(file, path))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        fs::remove_file(&self.1).ok();
+        // Closing would not do: a child that was forked meanwhile shares the lock.
+        self.0.unlock().ok();
+    }
+}

@@ -1,0 +1,187 @@
+//! Runs each device stage once beside the CPU, to find a device that is grossly wrong.
+//!
+//! Each stage gets the CPU's values as its inputs, so that the CPU nodes between stages, such as a
+//! choice among boxes, cannot blow small differences up.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::cache::Made;
+use super::difference::{Difference, Precision};
+use super::recipe::{Spec, Variant, Verdict, specs};
+use super::stages::DeviceStage;
+use super::target::Target;
+use super::{ALONE, sample};
+use crate::backends::Executable;
+use crate::backends::qnn::Context;
+use crate::error::{Error, Result};
+use crate::tensor::Tensor;
+
+/// How often the CPU runs on shaken inputs, to see how much a value moves by itself.
+const SHAKES: u64 = 4;
+
+pub type Values = HashMap<String, Tensor>;
+
+/// The CPU, as it gives the values that a variant's device stages read and make.
+pub struct Reference {
+    executable: Arc<dyn Executable>,
+    inputs: Vec<String>,
+    outputs: Vec<String>,
+}
+
+impl Reference {
+    pub fn new(target: &Target, variant: &Variant) -> Result<Self> {
+        let inputs: Vec<String> = variant.inputs.iter().map(|spec| spec.name.clone()).collect();
+        let on_device = variant.stages.iter().filter(|stage| stage.graph.is_some());
+        let names = on_device
+            .flat_map(|stage| stage.reads.iter().chain(&stage.makes))
+            .map(|spec| &spec.name);
+        let wanted: BTreeSet<&String> = names.filter(|name| !inputs.contains(name)).collect();
+        if wanted.iter().all(|name| variant.outputs.contains(name)) {
+            return Ok(Self {
+                executable: target.cpu()?,
+                inputs,
+                outputs: variant.outputs.clone(),
+            });
+        }
+        let reading = target.model.read(&target.inputs, &variant.shapes())?;
+        let edges = reading
+            .program
+            .edges
+            .iter()
+            .enumerate()
+            .filter(|(_, edge)| wanted.contains(&edge.name));
+        let (ids, outputs): (Vec<_>, _) = edges.map(|(id, edge)| (id, edge.name.clone())).unzip();
+        if ids.len() < wanted.len() {
+            return Err(Error::Model(
+                "the engine names its values otherwise than when it was compiled".into(),
+            ));
+        }
+        let executable = target.model.load_part(reading.extract(&reading.program.inputs, &ids)?)?;
+        Ok(Self { executable, inputs, outputs })
+    }
+
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Values> {
+        let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
+        let mut values: Values =
+            self.outputs.iter().cloned().zip(self.executable.execute(&views, ALONE)?).collect();
+        self.executable.rest();
+        for (name, input) in self.inputs.iter().zip(views) {
+            values.insert(name.clone(), input.to_tensor()?);
+        }
+        Ok(values)
+    }
+}
+
+/// Each value that a device stage makes, with how far it is from the CPU's.
+pub fn compare_stages(
+    variant: &Variant,
+    context: Option<&Arc<Context>>,
+    expected: &Values,
+) -> Result<Vec<(Spec, Difference)>> {
+    let mut differences = Vec::new();
+    for stage in &variant.stages {
+        let Some(name) = &stage.graph else { continue };
+        let loaded = DeviceStage::load(context, name, stage)?;
+        let inputs: Vec<_> = loaded.reads.iter().map(|spec| expected[&spec.name].view()).collect();
+        for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, ALONE)?) {
+            differences.push((spec.clone(), difference(spec, &made, expected)?));
+        }
+    }
+    Ok(differences)
+}
+
+fn difference(spec: &Spec, made: &Tensor, expected: &Values) -> Result<Difference> {
+    Ok(Difference::between(
+        made.view(),
+        expected[&spec.name].view(),
+        spec.spec()?.quantization.as_ref(),
+    ))
+}
+
+/// Integers may be far apart in few places, as indices, or a little in many, as rounded values.
+fn gross_error(difference: &Difference) -> f64 {
+    difference.relative.min(difference.error())
+}
+
+/// Generated inputs that are valid for the variant.
+pub fn generate(variant: &Variant) -> Result<Vec<Tensor>> {
+    let reads =
+        || variant.stages.iter().flat_map(|stage| &stage.reads).filter(|spec| spec.is_index);
+    let limit = |input: usize| {
+        reads()
+            .filter(|spec| spec.name == variant.inputs[input].name)
+            .filter_map(|spec| spec.limit)
+            .min()
+    };
+    sample::generate(&specs(&variant.inputs)?, limit)
+}
+
+impl Target {
+    /// A device that fails to run is an error; a CPU that does leaves the variant unchecked.
+    pub fn check(
+        &self,
+        variant: &Variant,
+        context: Option<&Arc<Context>>,
+        sample: Option<Vec<Tensor>>,
+        key: &str,
+    ) -> Result<Made<Verdict>> {
+        let origin = if sample.is_some() { "the sample" } else { "generated inputs" };
+        let verdict = |failed, summary| {
+            Ok(Made { value: Verdict { key: key.into(), failed, summary }, is_lasting: true })
+        };
+        let unchecked =
+            |why: &dyn std::fmt::Display| verdict(false, format!("not checked on {origin}: {why}"));
+        let inputs = sample.map_or_else(|| generate(variant), Ok)?;
+        let ran = Reference::new(self, variant)
+            .and_then(|reference| Ok((reference.run(&inputs)?, reference)));
+        let (expected, reference) = match ran {
+            Ok(ran) => ran,
+            Err(error @ (Error::OutOfMemory { .. } | Error::File { .. })) => return Err(error),
+            Err(error) => return unchecked(&error),
+        };
+        let differences = match compare_stages(variant, context, &expected) {
+            Err(error @ Error::Input(_)) => return unchecked(&error),
+            other => other?,
+        };
+        let mut shaken: Option<Vec<Values>> = None;
+        for (spec, found) in &differences {
+            let fail =
+                |what: &str| verdict(true, format!("failed on {origin}: {:?} {what}", spec.name));
+            if found.relative.is_infinite() {
+                return fail("has NaN or infinite values that the CPU has not, or another size");
+            } else if found.is_blank {
+                return fail("is all zeros");
+            }
+            let mut allowed = match found.precision {
+                Precision::Float if !variant.is_quantized => 0.1,
+                _ => 0.25,
+            };
+            if gross_error(found) > allowed {
+                // Behind a choice such as an argmax, the CPU's own result jumps with the least noise.
+                let specs = specs(&variant.inputs)?;
+                let shake = |seed| reference.run(&sample::shaken(&inputs, &specs, seed).ok()?).ok();
+                for values in
+                    shaken.get_or_insert_with(|| (0..SHAKES).filter_map(shake).collect()).iter()
+                {
+                    let own = gross_error(&difference(spec, &values[&spec.name], &expected)?);
+                    allowed = allowed.max(2.0 * if own.is_finite() { own } else { 0.0 });
+                }
+            }
+            if gross_error(found) > allowed {
+                return fail(&format!(
+                    "is {:.0}% off the CPU's result",
+                    gross_error(found) * 100.0
+                ));
+            }
+        }
+        if differences.iter().all(|(_, found)| found.compared == 0) {
+            return unchecked(&"the CPU's results are not finite");
+        }
+        let worst = differences.iter().map(|(_, found)| gross_error(found)).fold(0.0, f64::max);
+        verdict(
+            false,
+            format!("passed on {origin}, at most {:.2}% off the CPU's results", worst * 100.0),
+        )
+    }
+}

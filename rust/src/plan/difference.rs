@@ -1,0 +1,64 @@
+//! How far a device's tensor is from the CPU's.
+
+use crate::tensor::{Quantization, TensorRef};
+
+/// A smaller root mean square counts as this, so that noise around zero is no large error.
+const LEAST_MAGNITUDE: f64 = 0.05;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Precision {
+    Float,
+    Quantized,
+    /// Indices, counts and truth values.
+    Exact,
+}
+
+#[derive(Clone, Copy)]
+pub struct Difference {
+    pub precision: Precision,
+    /// The root mean square of the differences, over that of the CPU's values.
+    pub relative: f64,
+    /// The share of elements that differ.
+    pub unequal: f64,
+    pub largest: f64,
+    /// Whether the device gave only zeros, and the CPU something more than noise.
+    pub is_blank: bool,
+    /// How many of the CPU's values are finite. The others are left out.
+    pub compared: usize,
+}
+
+impl Difference {
+    pub fn between(device: TensorRef, cpu: TensorRef, quantization: Option<&Quantization>) -> Self {
+        let (precision, step) = match quantization {
+            Some(quantization) => (Precision::Quantized, f64::from(quantization.scales[0])),
+            None if cpu.dtype.is_float() => (Precision::Float, 2.5e-4),
+            None => (Precision::Exact, f64::INFINITY),
+        };
+        let (ours, theirs) = (device.reals(quantization), cpu.reals(quantization));
+        let (mut errors, mut squares, mut unequal, mut compared) = (0.0, 0.0, 0.0, 0);
+        let (mut largest, mut largest_value, mut all_zero) = (0f64, 0f64, true);
+        for (&got, &wanted) in ours.iter().zip(&theirs).filter(|(_, wanted)| wanted.is_finite()) {
+            let error = if got.is_finite() { (got - wanted).abs() } else { f64::INFINITY };
+            (errors, squares, compared) =
+                (errors + error * error, squares + wanted * wanted, compared + 1);
+            (largest, largest_value) = (largest.max(error), largest_value.max(wanted.abs()));
+            unequal += f64::from(error > 0.0);
+            all_zero &= got == 0.0;
+        }
+        let count = compared.max(1) as f64;
+        let (relative, unequal) = match ours.len() == theirs.len() {
+            true => (
+                (errors / count).sqrt() / (squares / count).sqrt().max(LEAST_MAGNITUDE),
+                unequal / count,
+            ),
+            false => (f64::INFINITY, 1.0),
+        };
+        let is_blank = all_zero && largest_value > 4.0 * step;
+        Self { precision, relative, unequal, largest, is_blank, compared }
+    }
+
+    /// The measure that suits the precision.
+    pub fn error(&self) -> f64 {
+        if self.precision == Precision::Exact { self.unequal } else { self.relative }
+    }
+}

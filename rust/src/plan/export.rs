@@ -1,0 +1,60 @@
+//! Writes a plan as a file to deploy.
+
+use std::path::Path;
+
+use super::files::write_atomically;
+use super::recipe::{Export, Interface};
+use super::{Origin, Plan};
+use crate::error::{Error, Result};
+use crate::formats::sealed::{EXPORT, seal};
+
+impl Plan {
+    pub fn export(&self, path: &Path) -> Result<()> {
+        let options = &self.options;
+        let mut export = Export {
+            interface: Interface::of(&*self.executable),
+            graph: options.graph.clone(),
+            shapes: options.shapes.clone(),
+            fallback: options.falls_back(),
+            performance: options.performance.clone().unwrap_or_default(),
+            soc_model: options.soc_model,
+            ..Export::default()
+        };
+        match &self.origin {
+            Origin::Precompiled => {
+                return Err(Error::Unsupported(
+                    "the model came precompiled, so it has no portable form to export; deploy its own file".into(),
+                ));
+            }
+            Origin::Cpu(model) => export.model = model.bytes()?,
+            Origin::Device(variants) => {
+                (export.model, export.target) =
+                    (variants.target.model.bytes()?, variants.target.name());
+                (export.builds, export.verdicts) = variants.builds()?;
+            }
+        }
+        write_atomically(path, &seal(EXPORT, &export), false)
+    }
+
+    /// The context binary alone, which any QNN runtime loads.
+    pub fn export_context(&self, path: &Path) -> Result<()> {
+        let refuse = |why: &str| {
+            Error::Unsupported(format!("there is no plain context binary for the model: {why}"))
+        };
+        let Origin::Device(variants) = &self.origin else {
+            return Err(refuse("it is not compiled for a QNN device"));
+        };
+        let (builds, verdicts) = variants.builds()?;
+        let [build] = &builds[..] else {
+            return Err(refuse("it is not on the device, or its shapes are not fixed"));
+        };
+        for variant in &build.variants {
+            let is_whole = matches!(&variant.stages[..], [stage] if stage.graph.is_some()
+                && variant.outputs.iter().all(|name| stage.makes.iter().any(|made| made.name == *name)));
+            if !is_whole || verdicts.iter().any(|verdict| verdict.failed) {
+                return Err(refuse("the device does not compute all of it"));
+            }
+        }
+        write_atomically(path, &build.binary, false)
+    }
+}

@@ -1,0 +1,95 @@
+//! Reading and writing whole files.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::error::{Error, Result};
+use crate::tensor::Memory;
+
+/// A file that is read again later, and must then be the same.
+#[derive(Clone, PartialEq)]
+pub struct Stamped {
+    pub path: PathBuf,
+    pub len: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamped {
+    pub fn new(path: &Path) -> Result<Self> {
+        let metadata = path.metadata().map_err(|error| Error::file(path, &error))?;
+        if !metadata.is_file() {
+            return Err(Error::Model(format!(
+                "{path:?} is a folder, pipe or device, not a model file"
+            )));
+        }
+        Ok(Self { path: path.into(), len: metadata.len(), modified: metadata.modified().ok() })
+    }
+
+    pub fn open(&self) -> Result<File> {
+        File::open(&self.path).map_err(|error| Error::file(&self.path, &error))
+    }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        match Self::new(&self.path)? == *self {
+            true => Ok(()),
+            false => Err(Error::Model(format!(
+                "{:?} has changed since it was opened; compile it again",
+                self.path
+            ))),
+        }
+    }
+
+    pub fn read(&self) -> Result<Bytes> {
+        let bytes = read_all(self.open()?, self.len, &self.path);
+        self.check_unchanged().and(bytes)
+    }
+
+    pub fn hash(&self, hasher: &mut Xxh3) -> Result<()> {
+        let (mut file, mut piece) = (self.open()?, vec![0; 256 << 10]);
+        loop {
+            match file.read(&mut piece).map_err(|error| Error::file(&self.path, &error))? {
+                0 => return self.check_unchanged(),
+                count => hasher.update(&piece[..count]),
+            }
+        }
+    }
+}
+
+/// Read rather than mapped: a mapped file that someone truncates kills the process.
+pub fn read_all(mut file: File, len: u64, path: &Path) -> Result<Bytes> {
+    let mut memory = Memory::allocate(len as usize)?;
+    file.read_exact(memory.fill(0)).map_err(|error| Error::file(path, &error))?;
+    Ok(Bytes::from_owner(memory))
+}
+
+pub const TEMPORARY_PREFIX: &str = ".npuasync-";
+
+/// Readers see the old file or the whole new one. `private` keeps it from other users.
+pub fn write_atomically(path: &Path, bytes: &[u8], private: bool) -> Result<()> {
+    let write = || {
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(if private {
+            0o600
+        } else {
+            0o666
+        }));
+        let mut file =
+            builder.prefix(TEMPORARY_PREFIX).tempfile_in(path.parent().unwrap_or(path))?;
+        file.as_file_mut().write_all(bytes)?;
+        if !private {
+            // An export has no copy to rebuild from.
+            file.as_file().sync_all()?;
+        }
+        file.persist(path).map(drop).map_err(std::io::Error::from)
+    };
+    path.parent()
+        .map_or(Ok(()), |folder| folder.metadata().map(drop))
+        .and_then(|()| write())
+        .map_err(|error| Error::file(path, &error))
+}

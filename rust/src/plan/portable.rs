@@ -1,0 +1,197 @@
+//! An ONNX or TFLite model, and what its engine does for us.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::files::Stamped;
+use super::recipe::Shapes;
+use super::{ALONE, Libraries, sample};
+use crate::backends::{Executable, litert, onnxruntime};
+use crate::error::{Error, Result};
+use crate::formats::{onnx, tflite};
+use crate::graph::{Form, Id, Label, Program};
+use crate::tensor::{Tensor, TensorSpec};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Onnx,
+    Tflite,
+}
+
+pub enum Content {
+    /// Read only when needed, which a warm start does not.
+    File(Stamped),
+    Bytes(Bytes),
+}
+
+pub struct Portable {
+    pub format: Format,
+    pub content: Content,
+    pub labels: Vec<Label>,
+    /// The TFLite signature.
+    pub graph: Option<String>,
+    pub threads: Option<usize>,
+    pub libraries: Libraries,
+    /// The files with its external data, once known.
+    pub weights: OnceLock<Vec<Stamped>>,
+}
+
+/// A model at fixed shapes.
+pub struct Reading {
+    pub program: Program,
+    source: Source,
+}
+
+enum Source {
+    Onnx(Box<onnx::Model>),
+    Tflite(Bytes, Option<String>),
+}
+
+impl Portable {
+    fn folder(&self) -> Option<&Path> {
+        if let Content::File(file) = &self.content { file.path.parent() } else { None }
+    }
+
+    fn own_bytes(&self) -> Result<Bytes> {
+        match &self.content {
+            Content::File(file) => file.read(),
+            Content::Bytes(bytes) => Ok(bytes.clone()),
+        }
+    }
+
+    pub fn external_files(&self) -> Result<Vec<String>> {
+        Ok(match self.format {
+            Format::Onnx => {
+                onnx::Model::parse(self.own_bytes()?)?.external_files()?.into_iter().collect()
+            }
+            Format::Tflite => Vec::new(),
+        })
+    }
+
+    /// Of the model's own file.
+    pub fn digest(&self) -> Result<u128> {
+        let mut hasher = Xxh3::new();
+        match &self.content {
+            Content::File(file) => file.hash(&mut hasher)?,
+            Content::Bytes(bytes) => hasher.update(bytes),
+        }
+        Ok(hasher.digest128())
+    }
+
+    /// `names` are its `external_files`.
+    pub fn weights_digest(&self, names: &[String]) -> Result<u128> {
+        let stamp =
+            |name: &String| Stamped::new(&self.folder().unwrap_or(Path::new("")).join(name));
+        let (files, mut hasher) =
+            (names.iter().map(stamp).collect::<Result<Vec<_>>>()?, Xxh3::new());
+        self.weights.get_or_init(|| files).iter().try_for_each(|file| file.hash(&mut hasher))?;
+        Ok(hasher.digest128())
+    }
+
+    /// The model with all its weights inside.
+    pub fn bytes(&self) -> Result<Bytes> {
+        let bytes = self.own_bytes()?;
+        match self.folder().filter(|_| self.format == Format::Onnx) {
+            Some(folder) if !onnx::Model::parse(bytes.clone())?.external_files()?.is_empty() => {
+                let whole = self.onnxruntime()?.embed_weights(&bytes, folder).map_err(|error| {
+                    Error::Unsupported(format!(
+                        "its weights cannot be put in one file of up to 2 GiB: {error}"
+                    ))
+                });
+                self.weights
+                    .get()
+                    .into_iter()
+                    .flatten()
+                    .try_for_each(Stamped::check_unchanged)
+                    .and(whole)
+            }
+            _ => Ok(bytes),
+        }
+    }
+
+    fn onnxruntime(&self) -> Result<&'static onnxruntime::Engine> {
+        onnxruntime::Engine::open(&self.libraries.onnxruntime)
+    }
+
+    /// The whole model on the CPU, as it came.
+    pub fn load(&self) -> Result<Arc<dyn Executable>> {
+        match (&self.content, self.format) {
+            (Content::File(file), Format::Onnx) => {
+                let loaded = onnxruntime::Onnx::load(
+                    self.onnxruntime()?,
+                    onnxruntime::Source::File(&file.path),
+                    self.threads,
+                );
+                file.check_unchanged()?;
+                Ok(Arc::new(loaded?))
+            }
+            _ => self.load_bytes(self.own_bytes()?, self.graph.as_deref()),
+        }
+    }
+
+    /// A model that `Reading::extract` made.
+    pub fn load_part(&self, part: Bytes) -> Result<Arc<dyn Executable>> {
+        self.load_bytes(part, None)
+    }
+
+    fn load_bytes(&self, bytes: Bytes, graph: Option<&str>) -> Result<Arc<dyn Executable>> {
+        Ok(match self.format {
+            Format::Onnx => {
+                let source = onnxruntime::Source::Bytes { model: &bytes, folder: None };
+                Arc::new(onnxruntime::Onnx::load(self.onnxruntime()?, source, self.threads)?)
+            }
+            Format::Tflite => {
+                let engine = litert::Engine::open(&self.libraries.litert)?;
+                Arc::new(litert::Tflite::load(engine, bytes, graph, self.threads)?)
+            }
+        })
+    }
+
+    pub fn read(&self, inputs: &[TensorSpec], shapes: &Shapes) -> Result<Reading> {
+        let (bytes, pinned) = (self.bytes()?, sample::pinned(inputs, shapes));
+        if self.format == Format::Onnx {
+            let folded = self.onnxruntime()?.fold(&onnx::Model::parse(bytes)?, &pinned)?;
+            return Ok(Reading { program: folded.program()?, source: Source::Onnx(folded.into()) });
+        }
+        let probe = |model: Vec<u8>| {
+            let inputs = sample::generate(&pinned, |_| None)?;
+            self.load_part(model.into())?
+                .execute(&inputs.iter().map(Tensor::view).collect::<Vec<_>>(), ALONE)
+        };
+        let program =
+            tflite::Model::parse(&bytes, self.graph.as_deref())?.program(shapes, probe)?;
+        Ok(Reading { program, source: Source::Tflite(bytes, self.graph.clone()) })
+    }
+}
+
+impl Reading {
+    pub fn spec(&self, id: Id) -> TensorSpec {
+        let (edge, value) = (&self.program.edges[id], self.program.value(id));
+        let (name, quantization) = (edge.name.clone(), value.quantization);
+        let mut spec = TensorSpec { name, dtype: value.dtype, shape: None, quantization };
+        if edge.form == Form::Fixed {
+            spec.set_shape(&value.shape);
+        }
+        spec
+    }
+
+    /// A model for the CPU that computes some edges from others.
+    pub fn extract(&self, inputs: &[Id], outputs: &[Id]) -> Result<Bytes> {
+        let part =
+            match &self.source {
+                Source::Onnx(model) => {
+                    let inputs: Vec<TensorSpec> = inputs.iter().map(|&id| self.spec(id)).collect();
+                    model.extract(
+                        &inputs,
+                        &outputs.iter().map(|&id| self.spec(id).name).collect::<Vec<_>>(),
+                    )
+                }
+                Source::Tflite(bytes, graph) => tflite::Model::parse(bytes, graph.as_deref())?
+                    .extract(&self.program, inputs, outputs),
+            };
+        part.map(Into::into)
+    }
+}

@@ -1,0 +1,129 @@
+//! The stages of a build as executables.
+
+use std::sync::Arc;
+
+use super::chain::Chain;
+use super::recipe::{Constant, Spec, Stage, Variant, specs};
+use super::target::Target;
+use crate::backends::qnn::{Context, Graph};
+use crate::backends::{Executable, Load};
+use crate::error::{Error, Result};
+use crate::tensor::{TensorRef, TensorSpec, Tensors, byte_len};
+
+/// A graph on the device, which refuses the integers that it would get wrong.
+pub struct DeviceStage {
+    graph: Graph,
+    /// In the graph's order, like `makes`.
+    pub reads: Vec<Spec>,
+    pub makes: Vec<Spec>,
+}
+
+struct Constants(Vec<TensorSpec>, Vec<Constant>);
+
+impl DeviceStage {
+    pub fn load(context: Option<&Arc<Context>>, name: &str, stage: &Stage) -> Result<Self> {
+        let damaged = || {
+            Error::Model(format!(
+                "the context binary does not have the graph {name:?} as it was compiled"
+            ))
+        };
+        let context = context.ok_or_else(damaged)?;
+        let index = context.graph_names().iter().position(|other| other == name);
+        let graph = Graph::retrieve(context, index.ok_or_else(damaged)?)?;
+        let in_order = |theirs: &[TensorSpec], ours: &[Spec]| {
+            let size = |spec: &TensorSpec| {
+                Some((spec.dtype, byte_len(spec.dtype, &spec.fixed_shape()?).ok()?))
+            };
+            let find = |theirs: &TensorSpec| {
+                let ours = ours.iter().find(|ours| ours.name == theirs.name)?;
+                (size(&ours.spec().ok()?) == size(theirs)).then(|| ours.clone())
+            };
+            theirs.iter().map(find).collect::<Option<Vec<Spec>>>().ok_or_else(damaged)
+        };
+        let (reads, makes) =
+            (in_order(graph.inputs(), &stage.reads)?, in_order(graph.outputs(), &stage.makes)?);
+        Ok(Self { graph, reads, makes })
+    }
+}
+
+impl Executable for DeviceStage {
+    fn inputs(&self) -> &[TensorSpec] {
+        self.graph.inputs()
+    }
+
+    fn outputs(&self) -> &[TensorSpec] {
+        self.graph.outputs()
+    }
+
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        for (input, Spec { name, limit, .. }) in inputs.iter().zip(&self.reads) {
+            let Some(limit) = limit.map(|limit| limit as i64) else { continue };
+            if let Some(number) =
+                input.integers().into_iter().find(|number| !(-limit..limit).contains(number))
+            {
+                let last = limit - 1;
+                return Err(Error::Input(format!(
+                    "{name:?} holds {number}, but on the device it must be from -{limit} to {last}"
+                )));
+            }
+        }
+        self.graph.execute(inputs, load)
+    }
+}
+
+impl Executable for Constants {
+    fn inputs(&self) -> &[TensorSpec] {
+        &[]
+    }
+
+    fn outputs(&self) -> &[TensorSpec] {
+        &self.0
+    }
+
+    fn execute(&self, _: &[TensorRef], _: Load) -> Result<Tensors> {
+        let copy = |(spec, constant): (&TensorSpec, &Constant)| {
+            TensorRef { dtype: spec.dtype, shape: &constant.spec.shape(), bytes: &constant.data }
+                .to_tensor()
+        };
+        self.0.iter().zip(&self.1).map(copy).collect()
+    }
+}
+
+impl Target {
+    pub fn chain(&self, variant: &Variant, context: Option<&Arc<Context>>) -> Result<Chain> {
+        let mut chain = Chain::new(specs(&variant.inputs)?);
+        if !variant.constants.is_empty() {
+            let made: Vec<TensorSpec> =
+                variant.constants.iter().map(|it| it.spec.spec()).collect::<Result<_>>()?;
+            chain.push(Arc::new(Constants(made.clone(), variant.constants.clone())), &[], made)?;
+        }
+        for stage in &variant.stages {
+            if let Some(name) = &stage.graph {
+                let loaded = DeviceStage::load(context, name, stage)?;
+                let (reads, makes) = (specs(&loaded.reads)?, specs(&loaded.makes)?);
+                chain.push(Arc::new(loaded), &reads, makes)?;
+            } else {
+                let loaded = self.model.load_part(stage.model.clone())?;
+                // The engine's own shapes stand.
+                let unshaped = |spec| TensorSpec { shape: None, ..spec };
+                chain.push(
+                    loaded,
+                    &specs(&stage.reads)?,
+                    specs(&stage.makes)?.into_iter().map(unshaped).collect(),
+                )?;
+            }
+        }
+        variant.outputs.iter().try_for_each(|name| chain.expose(name))?;
+        match chain
+            .outputs()
+            .iter()
+            .map(|spec| spec.dtype)
+            .eq(self.outputs.iter().map(|spec| spec.dtype))
+        {
+            true => Ok(chain),
+            false => {
+                Err(Error::Unsupported("an output would have another dtype than on the CPU".into()))
+            }
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! A portable model and the device that it is bound for: the builds, wherever they come from.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::cache::{self, Cache, CacheState, Made};
+use super::placement::Placement;
+use super::portable::{Content, Portable};
+use super::recipe::{Build, Export, Interface, Shapes, Spec, Variant, Verdict, specs};
+use super::{Options, sample};
+use crate::backends::Executable;
+use crate::backends::qnn::{Context, Driver, Unit};
+use crate::error::{Error, Result};
+use crate::tensor::{Tensor, TensorSpec};
+
+pub struct Target {
+    pub model: Portable,
+    pub inputs: Vec<TensorSpec>,
+    pub outputs: Vec<TensorSpec>,
+    pub driver: &'static Driver,
+    pub soc_model: Option<u32>,
+    pub fallback: bool,
+    /// Of the model with its weights.
+    pub(super) digest: u128,
+    unit: Unit,
+    cache: Cache,
+    /// What the model came in, if that was an export.
+    export: Option<Export>,
+    cpu: Mutex<Option<Arc<dyn Executable>>>,
+}
+
+/// A variant that can run.
+pub struct Ready {
+    pub shapes: Shapes,
+    pub executable: Arc<dyn Executable>,
+    pub placement: Placement,
+    pub verdict: Option<Verdict>,
+}
+
+/// The variants of one build.
+pub struct Group {
+    pub variants: Vec<Ready>,
+    pub cache: CacheState,
+    /// For an export, unless it can be had again without compiling.
+    pub build: Option<Build>,
+}
+
+impl Interface {
+    pub fn of(executable: &dyn Executable) -> Self {
+        let stored = |specs: &[TensorSpec]| specs.iter().map(Spec::new).collect();
+        Self {
+            inputs: stored(executable.inputs()),
+            outputs: stored(executable.outputs()),
+            external_files: Vec::new(),
+        }
+    }
+}
+
+impl Target {
+    /// Also tells whether the cache knew the model.
+    pub fn open(
+        mut model: Portable,
+        unit: Unit,
+        options: &Options,
+        export: Option<Export>,
+    ) -> Result<(Self, CacheState)> {
+        let driver = Driver::open(&model.libraries.qnn, unit)?;
+        driver.check_chip(options.soc_model)?;
+        let (own, mut cpu) = (model.digest()?, None);
+        let describe = || {
+            let interface = Interface::of(&**cpu.insert(model.load()?));
+            Ok(Made {
+                value: Interface { external_files: model.external_files()?, ..interface },
+                is_lasting: true,
+            })
+        };
+        let (interface, state) = match &export {
+            Some(export) => (export.interface.clone(), CacheState::Hit),
+            None => options
+                .cache
+                .get_or_make(&cache::key(("interface", own, &model.graph)), describe)?,
+        };
+        let digest = own ^ model.weights_digest(&interface.external_files)?.rotate_left(1);
+        let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
+        // Shapes that are compiled later must not depend on what becomes of the file.
+        if options.shapes.is_empty() && inputs.iter().any(|spec| spec.fixed_shape().is_none()) {
+            if let Ok(bytes) = model.bytes() {
+                model.content = Content::Bytes(bytes);
+            }
+        }
+        let (soc_model, fallback, cache) =
+            (options.soc_model, options.falls_back(), options.cache.clone());
+        let cpu = Mutex::new(cpu);
+        Ok((
+            Self {
+                model,
+                inputs,
+                outputs,
+                driver,
+                soc_model,
+                fallback,
+                digest,
+                unit,
+                cache,
+                export,
+                cpu,
+            },
+            state,
+        ))
+    }
+
+    pub fn id(&self) -> &'static str {
+        self.driver.device.id
+    }
+
+    /// Builds fit only the device, SDK and chip that this names.
+    pub fn name(&self) -> String {
+        format!(
+            "{} {} SoC {}",
+            self.id(),
+            self.driver.device.version,
+            self.driver.chip(self.soc_model)
+        )
+    }
+
+    /// The whole model on the CPU.
+    pub fn cpu(&self) -> Result<Arc<dyn Executable>> {
+        let mut cpu = self.cpu.lock();
+        Ok(match &*cpu {
+            Some(loaded) => loaded.clone(),
+            None => cpu.insert(self.model.load()?).clone(),
+        })
+    }
+
+    /// Frees that, unless a variant runs on it.
+    pub fn release_cpu(&self) {
+        self.cpu.lock().take_if(|loaded| Arc::strong_count(loaded) == 1);
+    }
+
+    pub fn rest(&self) {
+        self.cpu.try_lock().and_then(|cpu| cpu.clone()).inspect(|cpu| cpu.rest());
+    }
+
+    pub fn load_context(&self, build: &Build) -> Result<Option<Arc<Context>>> {
+        let load = || Context::load(&self.model.libraries.qnn, &build.binary, Some(self.unit));
+        (!build.binary.is_empty()).then(load).transpose()
+    }
+
+    fn key(&self, group: &[Shapes]) -> String {
+        cache::key(("build", self.digest, &self.model.graph, self.name(), group))
+    }
+
+    /// The shapes of each build that the export has for this device.
+    pub fn exported_groups(&self) -> Vec<Vec<Shapes>> {
+        self.exported_builds()
+            .map(|build| build.variants.iter().map(Variant::shapes).collect())
+            .collect()
+    }
+
+    fn exported_builds(&self) -> impl Iterator<Item = &Build> {
+        self.export
+            .iter()
+            .filter(|export| export.target == self.name())
+            .flat_map(|export| &export.builds)
+    }
+
+    /// From the export, from the cache, or newly compiled.
+    pub fn obtain(&self, group: &[Shapes], trusts_export: bool) -> Result<(Build, CacheState)> {
+        let fits =
+            |build: &&Build| build.variants.iter().map(Variant::shapes).eq(group.iter().cloned());
+        if let Some(build) = self.exported_builds().find(fits).filter(|_| trusts_export) {
+            return Ok((build.clone(), CacheState::Hit));
+        }
+        let (build, state) =
+            self.cache.get_or_make(&self.key(group), || self.build(group, false))?;
+        let replaces = self.export.as_ref().is_some_and(|export| !export.builds.is_empty());
+        Ok((build, if replaces && state != CacheState::Hit { CacheState::Rebuilt } else { state }))
+    }
+
+    /// Whatever keeps a variant from the device puts it on the CPU, unless that is forbidden.
+    pub fn prepare(&self, group: &[Shapes], sample: Option<&[Tensor]>) -> Result<Group> {
+        let mut state = if self.cache.limit == 0 { CacheState::Off } else { CacheState::Miss };
+        let mut attempt = |is_first: bool| {
+            let build;
+            (build, state) = self.obtain(group, is_first)?;
+            let loaded = self.load(&build, sample);
+            Ok::<_, Error>((loaded, build, state))
+        };
+        let mut outcome = crate::error::contain_panic(|| attempt(true));
+        if let Ok((Err(Error::Model(_)), _, CacheState::Hit)) = outcome {
+            // Whole, but the driver or an engine does not take it.
+            self.cache.remove(&self.key(group));
+            outcome = attempt(false).map(|(loaded, build, _)| (loaded, build, CacheState::Rebuilt));
+        }
+        match outcome.and_then(|(loaded, build, cache)| Ok((loaded?, build, cache))) {
+            Ok((variants, build, cache)) => {
+                let build = Some(build).filter(|_| !self.cache.contains(&self.key(group)));
+                Ok(Group { variants, cache, build })
+            }
+            Err(error) if !self.fallback => Err(error),
+            Err(error) => {
+                let placement = Placement::on_cpu(&self.model.labels, &error.to_string());
+                let on_cpu = |shapes: &Shapes| self.on_cpu(shapes.clone(), placement.clone(), None);
+                Ok(Group {
+                    variants: group.iter().map(on_cpu).collect::<Result<_>>()?,
+                    cache: state,
+                    build: None,
+                })
+            }
+        }
+    }
+
+    fn on_cpu(
+        &self,
+        shapes: Shapes,
+        placement: Placement,
+        verdict: Option<Verdict>,
+    ) -> Result<Ready> {
+        if !self.fallback {
+            placement.require_device(self.id())?;
+        }
+        Ok(Ready { shapes, executable: self.cpu()?, placement, verdict })
+    }
+
+    fn load(&self, build: &Build, sample: Option<&[Tensor]>) -> Result<Vec<Ready>> {
+        for variant in build.variants.iter().filter(|_| !self.fallback) {
+            Placement::of(variant, self.id()).require_device(self.id())?;
+        }
+        let context = self.load_context(build)?;
+        let ready = |variant: &Variant| {
+            let (shapes, mut placement) = (variant.shapes(), Placement::of(variant, self.id()));
+            if !variant.uses_device() {
+                return self.on_cpu(shapes, placement, None);
+            }
+            let verdict = self.verdict(build, variant, context.as_ref(), sample)?;
+            if verdict.failed {
+                let reason =
+                    format!("the check of {} against the CPU {}", self.id(), verdict.summary);
+                placement = Placement::on_cpu(&self.model.labels, &reason);
+            }
+            placement.check = Some(verdict.summary.clone());
+            match verdict.failed {
+                true => self.on_cpu(shapes, placement, Some(verdict)),
+                false => {
+                    let executable = Arc::new(self.chain(variant, context.as_ref())?);
+                    Ok(Ready { shapes, executable, placement, verdict: Some(verdict) })
+                }
+            }
+        };
+        build.variants.iter().map(ready).collect()
+    }
+
+    fn verdict(
+        &self,
+        build: &Build,
+        variant: &Variant,
+        context: Option<&Arc<Context>>,
+        sample: Option<&[Tensor]>,
+    ) -> Result<Verdict> {
+        let (shapes, device) = (variant.shapes(), &self.driver.device);
+        let sample = sample.and_then(|sample| sample::refit(sample, &shapes));
+        let digests: Option<Vec<u128>> =
+            sample.as_ref().map(|all| all.iter().map(|it| xxh3_128(it.view().bytes)).collect());
+        let checked = cache::key((&build.id, &shapes, &device.library, &device.name));
+        let key = format!("{checked}/{}", cache::key(digests));
+        // An export does not hold its sample, so its verdict stands for any caller without one.
+        let mut exported = self.export.iter().flat_map(|export| &export.verdicts);
+        match exported
+            .find(|it| it.key == key || (sample.is_none() && it.key.starts_with(&checked)))
+        {
+            Some(verdict) => Ok(verdict.clone()),
+            None => {
+                Ok(self.cache.get_or_make(&key, || self.check(variant, context, sample, &key))?.0)
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! A model on a device that needs fixed shapes: one variant for each set of input shapes.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::placement::{Status, Warning};
+use super::recipe::{Build, Shapes, Verdict};
+use super::target::{Group, Target};
+use crate::backends::{Executable, Load};
+use crate::error::{Error, Result};
+use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, show_shape};
+
+/// How many shapes that were compiled on first use are kept.
+const MOST_KEPT: usize = 8;
+
+pub struct Variants {
+    pub target: Target,
+    status: Arc<Status>,
+    /// The only shapes that it takes. Empty if it takes any.
+    pub declared: Vec<Shapes>,
+    /// Whether the CPU answers while a shape compiles.
+    pub answers_meanwhile: bool,
+    sample: OnceLock<Vec<Tensor>>,
+    /// The one that was used last comes last.
+    groups: Mutex<Vec<Arc<Group>>>,
+}
+
+pub fn shapes_of(inputs: &[TensorRef]) -> Shapes {
+    inputs.iter().map(|input| input.shape.into()).collect()
+}
+
+impl Variants {
+    pub fn new(target: Target, status: Arc<Status>, declared: Vec<Shapes>, is_named: bool) -> Self {
+        let answers_meanwhile = !is_named && target.fallback && declared.is_empty();
+        Self {
+            target,
+            status,
+            declared,
+            answers_meanwhile,
+            sample: OnceLock::new(),
+            groups: Mutex::default(),
+        }
+    }
+
+    /// Compiles the shapes that are known ahead.
+    pub fn start(&self, sample: Option<Vec<Tensor>>) -> Result<()> {
+        let sample = sample.map(|sample| self.sample.get_or_init(|| sample));
+        if !self.declared.is_empty() {
+            return self.prepare(&self.declared);
+        }
+        if self.answers_meanwhile {
+            self.target.cpu()?;
+        }
+        self.target.exported_groups().iter().try_for_each(|group| self.prepare(group))?;
+        let views: Option<Vec<TensorRef>> =
+            sample.map(|sample| sample.iter().map(Tensor::view).collect());
+        match views.and_then(|views| self.lacks(&views)) {
+            Some(shapes) => self.prepare(&[shapes]),
+            None => {
+                self.release_cpu();
+                Ok(())
+            }
+        }
+    }
+
+    fn release_cpu(&self) {
+        if !self.answers_meanwhile {
+            self.target.release_cpu();
+        }
+    }
+
+    pub fn prepare(&self, shapes: &[Shapes]) -> Result<()> {
+        let has = |group: &Arc<Group>| group.variants.iter().map(|ready| &ready.shapes).eq(shapes);
+        if self.groups.lock().iter().any(has) {
+            return Ok(());
+        }
+        let group = self.target.prepare(shapes, self.sample.get().map(|sample| &sample[..]));
+        self.release_cpu();
+        let group = group?;
+        for ready in &group.variants {
+            self.status.update(ready.placement.clone(), group.cache);
+            if let Some(text) = ready.placement.fallback_warning(self.target.id()) {
+                self.status.warn_once(Warning::Fallback, text);
+            }
+        }
+        let mut groups = self.groups.lock();
+        groups.push(group.into());
+        let evicted = (groups.len() > MOST_KEPT).then(|| groups.remove(0));
+        drop(groups);
+        if evicted.is_some() {
+            let text = format!(
+                "{} compiles the model for each new input shape, and has seen more than the {MOST_KEPT} \
+                 that it keeps; list a few in `shapes`, and pad the inputs to those",
+                self.target.id()
+            );
+            self.status.warn_once(Warning::ManyShapes, text);
+        }
+        Ok(())
+    }
+
+    fn find(&self, inputs: &[TensorRef]) -> Option<Arc<dyn Executable>> {
+        let mut groups = self.groups.lock();
+        let fits = |shapes: &Shapes| {
+            shapes.iter().zip(inputs).all(|(shape, input)| **shape == *input.shape)
+        };
+        let (position, executable) =
+            groups.iter().enumerate().rev().find_map(|(position, group)| {
+                Some((
+                    position,
+                    group.variants.iter().find(|ready| fits(&ready.shapes))?.executable.clone(),
+                ))
+            })?;
+        groups[position..].rotate_left(1);
+        Some(executable)
+    }
+
+    /// The shapes to compile for these inputs, if any.
+    pub fn lacks(&self, inputs: &[TensorRef]) -> Option<Shapes> {
+        let is_new =
+            self.declared.is_empty() && !self.is_emptied(inputs) && self.find(inputs).is_none();
+        is_new.then(|| shapes_of(inputs))
+    }
+
+    /// No device takes an empty tensor, so there is nothing to compile.
+    fn is_emptied(&self, inputs: &[TensorRef]) -> bool {
+        let pairs = || inputs.iter().zip(&self.target.inputs);
+        pairs().any(|(input, spec)| input.bytes.is_empty() && spec.fixed_shape().is_none())
+    }
+
+    /// Whether every request that it will ever take runs on the CPU.
+    pub fn is_all_cpu(&self) -> bool {
+        let is_cpu = |group: &Arc<Group>| {
+            group.variants.iter().all(|ready| ready.placement.device() == super::CPU)
+        };
+        !self.declared.is_empty() && self.groups.lock().iter().all(is_cpu)
+    }
+
+    /// What is compiled now.
+    pub fn builds(&self) -> Result<(Vec<Build>, Vec<Verdict>)> {
+        let (groups, mut builds) = (self.groups.lock().clone(), Vec::new());
+        for group in
+            groups.iter().filter(|group| group.variants.iter().any(|ready| ready.verdict.is_some()))
+        {
+            let shapes: Vec<Shapes> =
+                group.variants.iter().map(|ready| ready.shapes.clone()).collect();
+            builds.push(
+                group
+                    .build
+                    .clone()
+                    .map_or_else(|| self.target.obtain(&shapes, true).map(|it| it.0), Ok)?,
+            );
+        }
+        let variants = groups.iter().flat_map(|group| &group.variants);
+        Ok((builds, variants.filter_map(|ready| ready.verdict.clone()).collect()))
+    }
+
+    fn undeclared(&self, inputs: &[TensorRef]) -> Error {
+        let show = |shapes: &Shapes| {
+            let named = self
+                .target
+                .inputs
+                .iter()
+                .zip(shapes)
+                .map(|(spec, shape)| format!("{:?}: {}", spec.name, show_shape(shape)));
+            format!("{{{}}}", named.collect::<Vec<_>>().join(", "))
+        };
+        let declared: Vec<String> = self.declared.iter().map(show).collect();
+        Error::Input(format!(
+            "the inputs have shapes {}, but `shapes` has only {}",
+            show(&shapes_of(inputs)),
+            declared.join(", ")
+        ))
+    }
+}
+
+impl Executable for Variants {
+    fn inputs(&self) -> &[TensorSpec] {
+        &self.target.inputs
+    }
+
+    fn outputs(&self) -> &[TensorSpec] {
+        &self.target.outputs
+    }
+
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let on_cpu = || self.target.cpu()?.execute(inputs, load);
+        loop {
+            return match self.find(inputs) {
+                Some(variant) => match variant.execute(inputs, load) {
+                    // Integers that the device cannot hold or index with: the engine knows best.
+                    Err(Error::Input(_)) if self.target.fallback => on_cpu(),
+                    outcome => outcome,
+                },
+                None if self.answers_meanwhile || self.is_emptied(inputs) => on_cpu(),
+                None if !self.declared.is_empty() => Err(self.undeclared(inputs)),
+                // It was evicted since the scheduler asked.
+                None => match self.prepare(&[shapes_of(inputs)]) {
+                    Ok(()) => continue,
+                    Err(error) => Err(error),
+                },
+            };
+        }
+    }
+
+    fn rest(&self) {
+        let latest = self.groups.lock().last().cloned();
+        latest.iter().flat_map(|group| &group.variants).for_each(|ready| ready.executable.rest());
+        self.target.rest();
+    }
+}

@@ -1,0 +1,111 @@
+//! The whole model on the device beside the whole model on the CPU, and where they first part.
+
+use super::check::{Reference, compare_stages, generate};
+use super::difference::{Difference, Precision};
+use super::placement::Placement;
+use super::recipe::{Shapes, Variant};
+use super::target::Target;
+use super::{ALONE, sample};
+use crate::backends::Executable;
+use crate::error::Result;
+use crate::graph::Label;
+use crate::tensor::Tensor;
+
+pub struct Report {
+    pub placement: Placement,
+    /// What the device computes in.
+    pub precision: &'static str,
+    pub outputs: Vec<Output>,
+    pub first_divergence: Option<Label>,
+}
+
+pub struct Output {
+    pub name: String,
+    pub error: f64,
+    pub tolerance: f64,
+    pub largest: f64,
+    pub ok: bool,
+}
+
+impl Output {
+    fn new(name: &str, found: &Difference, variant: &Variant) -> Self {
+        let tolerance = match found.precision {
+            Precision::Exact => 0.03,
+            Precision::Float if !variant.is_quantized => 0.03,
+            _ => 0.1,
+        };
+        let (error, largest) = (found.error(), found.largest);
+        Self {
+            name: name.into(),
+            error,
+            tolerance,
+            largest,
+            ok: error <= tolerance && !found.is_blank,
+        }
+    }
+}
+
+impl Target {
+    pub fn verify(&self, shapes: &Shapes, given: Option<&[Tensor]>) -> Result<Report> {
+        let build = self.build(std::slice::from_ref(shapes), false)?.value;
+        let (variant, context) = (&build.variants[0], self.load_context(&build)?);
+        let inputs = given
+            .and_then(|given| sample::refit(given, shapes))
+            .map_or_else(|| generate(variant), Ok)?;
+        let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
+        let expected = self.cpu()?.execute(&views, ALONE)?;
+        let chain =
+            variant.uses_device().then(|| self.chain(variant, context.as_ref())).transpose()?;
+        let made = chain.as_ref().map(|chain| chain.execute(&views, ALONE)).transpose()?;
+        let specs = chain.as_ref().map_or(&self.outputs[..], |chain| chain.outputs());
+        let compare = |(index, expected): (usize, &Tensor)| {
+            let made = made.as_ref().map_or(expected, |made| &made[index]);
+            let found = Difference::between(
+                made.view(),
+                expected.view(),
+                specs[index].quantization.as_ref(),
+            );
+            Output::new(&self.outputs[index].name, &found, variant)
+        };
+        let outputs: Vec<Output> = expected.iter().enumerate().map(compare).collect();
+        let first_divergence = match outputs.iter().position(|output| !output.ok) {
+            Some(bad) => self.first_divergence(shapes, &inputs, &variant.outputs[bad])?,
+            None => None,
+        };
+        let precision = match variant.uses_device() {
+            false => "that of the CPU",
+            true if variant.is_quantized => "quantized",
+            true => "float16",
+        };
+        Ok(Report {
+            placement: Placement::of(variant, self.id()),
+            precision,
+            outputs,
+            first_divergence,
+        })
+    }
+
+    /// Compiles again with every value as an output. If each of the device's is close enough, the
+    /// errors add up only in the node that makes `bad_output`.
+    fn first_divergence(
+        &self,
+        shapes: &Shapes,
+        inputs: &[Tensor],
+        bad_output: &str,
+    ) -> Result<Option<Label>> {
+        let build = self.build(std::slice::from_ref(shapes), true)?.value;
+        let (variant, context) = (&build.variants[0], self.load_context(&build)?);
+        let expected = Reference::new(self, variant)?.run(inputs)?;
+        let mut differences = compare_stages(variant, context.as_ref(), &expected)?;
+        differences.retain(|(spec, found)| !Output::new(&spec.name, found, variant).ok);
+        let program = self.model.read(&self.inputs, shapes)?.program;
+        let is_bad = |name: &String| {
+            name == bad_output || differences.iter().any(|(spec, _)| spec.name == *name)
+        };
+        let step = program
+            .steps
+            .iter()
+            .find(|step| step.makes.iter().any(|&id| is_bad(&program.edges[id].name)));
+        Ok(step.and_then(|step| step.principal()).cloned())
+    }
+}

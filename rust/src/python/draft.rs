@@ -1,0 +1,119 @@
+//! A model that is open but not yet compiled. Its inputs are known, so a sample can be read.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
+
+use super::call::{Call, Work};
+use super::inputs;
+use crate::error::{Error, Result};
+use crate::plan::{Cache, Libraries, NamedShape, NamedShapes, Options, Plan, Source};
+use crate::scheduler::{Input, Lane, Limits, Promise, background};
+use crate::tensor::Tensor;
+
+#[derive(FromPyObject)]
+pub struct Settings {
+    device: String,
+    graph: Option<String>,
+    max_queue: usize,
+    workers: Option<usize>,
+    threads: Option<usize>,
+    fallback: Option<bool>,
+    shapes: Vec<Vec<(String, Vec<u64>)>>,
+    cache: Cache,
+    performance: Option<String>,
+    soc_model: Option<u32>,
+}
+
+#[pyclass(frozen, module = "npuasync._core")]
+pub struct Draft {
+    plan: Mutex<Option<Plan>>,
+    limits: Limits,
+}
+
+/// `model` is `bytes` or a path.
+#[pyfunction]
+pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> PyResult<Call> {
+    let source = match model.cast::<PyBytes>() {
+        Ok(bytes) => Source::Bytes(Bytes::from_owner(PyBackedBytes::from(bytes.clone()))),
+        Err(_) => Source::File(model.extract::<PathBuf>()?),
+    };
+    let Settings {
+        device,
+        graph,
+        max_queue,
+        workers,
+        threads,
+        fallback,
+        shapes,
+        cache,
+        performance,
+        soc_model,
+    } = settings;
+    let named = |entry: Vec<_>| NamedShapes {
+        inputs: entry.into_iter().map(|(name, sizes)| NamedShape { name, sizes }).collect(),
+    };
+    let shapes = shapes.into_iter().map(named).collect();
+    let options =
+        Options { device, graph, threads, fallback, shapes, cache, performance, soc_model };
+    let limits = Limits { max_queue, workers, threads };
+    let open = move || {
+        Ok(Draft { plan: Mutex::new(Some(Plan::open(source, options, libraries)?)), limits })
+    };
+    Ok(Call::new(Work::Open(background::start(open))))
+}
+
+#[pymethods]
+impl Draft {
+    #[pyo3(signature = (sample, /))]
+    fn start(&self, sample: Option<&Bound<PyAny>>) -> PyResult<Call> {
+        let limits = self.limits;
+        let start = move |plan: Plan, sample| plan.start(sample).map(|()| Lane::open(plan, limits));
+        self.consume(sample, start).map(Work::Compile).map(Call::new)
+    }
+
+    #[pyo3(signature = (inputs, /))]
+    fn verify(&self, inputs: Option<&Bound<PyAny>>) -> PyResult<Call> {
+        self.consume(inputs, |plan, inputs| plan.verify(inputs)).map(Work::Verify).map(Call::new)
+    }
+}
+
+impl Draft {
+    fn consume<T: Send + 'static>(
+        &self,
+        given: Option<&Bound<PyAny>>,
+        work: impl FnOnce(Plan, Option<Vec<Tensor>>) -> Result<T> + Send + 'static,
+    ) -> PyResult<Arc<Promise<T>>> {
+        let used = || Error::Closed("the model was compiled already");
+        let signature = self.plan.lock().as_ref().ok_or_else(used)?.signature();
+        let read = |given: &Bound<PyAny>| {
+            let names = inputs::names(given.py(), &signature);
+            let copied = |input| {
+                if let Input::Copied(tensor) = input {
+                    tensor
+                } else {
+                    unreachable!("it was copied")
+                }
+            };
+            inputs::extract(given, &signature, &names, true)
+                .map(|all| all.into_iter().map(copied).collect())
+        };
+        let (given, plan) =
+            (given.map(read).transpose()?, self.plan.lock().take().ok_or_else(used)?);
+        Ok(background::start(move || work(plan, given)))
+    }
+}
+
+/// Freeing a model can take long.
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(plan) = self.plan.get_mut().take() {
+            background::start(move || Ok(drop(plan)));
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! What a plan has to tell, as plain tuples and as warnings.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+use crate::plan::{Placement, Report, Status, Warning};
+
+/// ([(device, [(name, operator, reason)])], check)
+pub fn placement(py: Python, placement: &Placement) -> PyResult<Py<PyAny>> {
+    let partitions = placement.partitions.iter().map(|partition| {
+        let nodes =
+            partition.nodes.iter().map(|node| (&node.label.name, &node.label.op, &node.reason));
+        (partition.device, nodes.collect::<Vec<_>>())
+    });
+    (partitions.collect::<Vec<_>>(), &placement.check).into_py_any(py)
+}
+
+/// (placement, precision, [(name, error, tolerance, largest difference, ok)], (name, operator))
+pub fn report(py: Python, report: &Report) -> PyResult<Py<PyAny>> {
+    let outputs =
+        report.outputs.iter().map(|it| (&it.name, it.error, it.tolerance, it.largest, it.ok));
+    let first = report.first_divergence.as_ref().map(|label| (&label.name, &label.op));
+    (placement(py, &report.placement)?, report.precision, outputs.collect::<Vec<_>>(), first)
+        .into_py_any(py)
+}
+
+pub fn forward_warnings(py: Python, status: &Status) -> PyResult<()> {
+    for (kind, text) in status.take_warnings() {
+        py.import("npuasync._errors")?.call_method1("warn", (text, kind == Warning::Fallback))?;
+    }
+    Ok(())
+}
