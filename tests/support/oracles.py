@@ -1,6 +1,7 @@
 """The reference engines, through their own Python packages."""
 
 import functools
+import tempfile
 from pathlib import Path
 
 import onnxruntime as ort
@@ -79,3 +80,25 @@ def minilm_file(name="onnx/model.onnx"):
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
+
+
+def quantize(model, requests, activations="QUInt8", weights="QInt8", per_channel=False):
+    """The QDQ model that ONNX Runtime's quantizer makes, calibrated on `requests`."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        rest = iter(requests)
+
+        def get_next(self):
+            return next(self.rest, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        quantization.quantize_static(
+            model,
+            path := Path(folder, "quantized.onnx"),
+            Reader(),
+            activation_type=quantization.QuantType[activations],
+            weight_type=quantization.QuantType[weights],
+            per_channel=per_channel,
+        )
+        return path.read_bytes()

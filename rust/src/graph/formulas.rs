@@ -1,6 +1,7 @@
 //! Functions that several formats have, written in the graph's operators.
 
-use super::{Binary, Op, Reduction, Refusable, Term, Unary};
+use super::movement::wrap;
+use super::{Binary, Op, Reduction, Refusable, Term, Unary, Value};
 use crate::tensor::DType;
 
 /// The least normal float16.
@@ -26,8 +27,12 @@ impl<'b> Term<'b> {
         self.binary(Binary::Prelu, self.number(slope.into()))
     }
 
+    /// The HTP gets one over a single element wrong.
     pub fn softmax(self, axis: usize, op: Op) -> Self {
-        self.along(axis, |x| x.compute(op, &[], &x.shape()))
+        match self.shape()[axis] {
+            1 => self * 0.0 + f64::from(op == Op::Softmax),
+            _ => self.along(axis, |x| x.compute(op, &[], &x.shape())),
+        }
     }
 
     pub fn floor_div(self, other: Self) -> Self {
@@ -104,11 +109,23 @@ impl<'b> Term<'b> {
     pub fn gather_nd(self, indices: Self) -> Refusable<Self> {
         let (shape, places) = (self.shape(), indices.shape());
         let (&depth, leading) = places.split_last().ok_or("its indices are a scalar")?;
-        let indices = indices.as_indices(&shape[..depth])?;
-        Ok(self.moved(Op::GatherNd, &[indices], &[leading, &shape[depth..]].concat()))
+                let (sizes, rest) = shape.split_at(depth);
+        let indices = match indices.value().reals() {
+            _ if depth == 1 => indices.reshape(leading).as_indices(sizes[0])?,
+            Some(numbers) => {
+                let flat = |place: &[f64]| {
+                    let within = |flat, (&index, &size)| Ok(flat * size as f64 + wrap(index, size)?);
+                    place.iter().zip(sizes).try_fold(0.0, within)
+                };
+                let flat: Vec<f64> = numbers.chunks(depth).map(flat).collect::<Refusable<_>>()?;
+                self.builder.add(Value::constant(DType::I32, leading, flat))
+            }
+            None => return Err("its indices vary over several axes, and cannot be checked".into()),
+        };
+        Ok(self.reshape(&[&[sizes.iter().product()], rest].concat()).gather(0, indices))
     }
 
-    /// On a channels-last image.
+/// On a channels-last image.
     pub fn depth_to_space(self, block: usize) -> Self {
         let shape = self.shape();
         let output = [shape[0], shape[1] * block, shape[2] * block, shape[3] / (block * block)];

@@ -122,20 +122,20 @@ impl<'b> Term<'b> {
         }
     }
 
-    /// Indices as the graph takes them, from ones that count back from `sizes` if negative.
-    /// Several sizes apply in turn along the last axis.
-    pub fn as_indices(self, sizes: &[usize]) -> Refusable<Self> {
-        let (shape, limits) = (self.shape(), sizes.iter().map(|&size| size as f64));
+        /// Indices as the graph takes them, from ones that count back from `size` if negative.
+    pub fn as_indices(self, size: usize) -> Refusable<Self> {
         let Some(numbers) = self.value().reals() else {
             let indices = self.cast(DType::I32);
-            let wrapped = indices + indices.numbers(&[sizes.len()][..shape.len().min(1)], limits);
-            return Ok(indices.binary(Binary::Less, indices.number(0.0)).select(wrapped, indices));
+            let is_negative = indices.binary(Binary::Less, indices.number(0.0));
+            return Ok(is_negative.select(indices + size as f64, indices));
         };
-        let wrap = |(index, size): (f64, f64)| {
-            (-size..size).contains(&index).then(|| index.rem_euclid(size))
-        };
-        let wrapped: Option<Vec<f64>> = numbers.into_iter().zip(limits.cycle()).map(wrap).collect();
-        let wrapped = wrapped.ok_or("an index is out of range")?;
-        Ok(self.builder.add(Value::constant(DType::I32, &shape, wrapped)))
+        let wrapped: Refusable<Vec<f64>> = numbers.into_iter().map(|it| wrap(it, size)).collect();
+        Ok(self.builder.add(Value::constant(DType::I32, &self.shape(), wrapped?)))
     }
+}
+
+pub(super) fn wrap(index: f64, size: usize) -> Refusable<f64> {
+    let size = size as f64;
+    let wrapped = (-size..size).contains(&index).then(|| index.rem_euclid(size));
+    wrapped.ok_or_else(|| "an index is out of range".into())
 }

@@ -18,7 +18,7 @@ pub enum Op {
         window: Window,
         groups: usize,
     },
-    /// As `Conv`, with one group. The window's pads are cut from the output.
+    /// As `Conv`, with one group and no dilation. The window's pads are cut from the output.
     TransposeConv(Window),
     Pool(Pooling, Window),
     /// Over the last axis: input, weights as (outputs, inputs), and maybe a bias.
@@ -60,14 +60,13 @@ pub enum Op {
     /// Before and after each axis.
     Pad(Padding, Vec<[usize; 2]>),
     Tile,
-    /// Data and indices, like the next two. Indices are not negative.
+    /// Data and indices, like the next. Indices are not negative.
     Gather {
         axis: usize,
     },
     GatherElements {
         axis: usize,
     },
-    GatherNd,
     /// Channels are ordered as (block row, block column, channel), also in the next.
     DepthToSpace,
     SpaceToDepth,
@@ -185,12 +184,31 @@ impl Op {
                 | Self::Tile
                 | Self::Gather { .. }
                 | Self::GatherElements { .. }
-                | Self::GatherNd
                 | Self::DepthToSpace
                 | Self::SpaceToDepth
                 | Self::Pool(Pooling::Max, _)
                 | Self::Resize { linear: false, .. }
         )
+    }
+
+    /// The same for operands whose axis `i` is the axis `axes[i]` of the present ones.
+    pub fn on_axes(&self, axes: &[usize]) -> Self {
+        let mut op = self.clone();
+        match &mut op {
+            Self::Concat { axis }
+            | Self::CumSum { axis, .. }
+            | Self::Gather { axis }
+            | Self::GatherElements { axis } => {
+                *axis = axes.iter().position(|old| old == axis).expect("its own axis is kept");
+            }
+            Self::Slice(spans) => *spans = axes.iter().map(|&old| spans[old]).collect(),
+            Self::Pad(_, amounts) => *amounts = axes.iter().map(|&old| amounts[old]).collect(),
+            Self::Reduce(_, reduced) => {
+                *reduced = (0..axes.len()).filter(|&new| reduced.contains(&axes[new])).collect();
+            }
+            _ => {}
+        }
+        op
     }
 
     /// Whether it runs on a device's matrix unit.

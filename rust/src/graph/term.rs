@@ -30,6 +30,11 @@ impl<'b> Term<'b> {
         self.builder.values.borrow()[self.id].data.is_some()
     }
 
+    /// Whether it comes from outside the graph.
+    pub fn is_input(self) -> bool {
+        !self.is_constant() && self.builder.nodes.borrow().iter().all(|node| node.output != self.id)
+    }
+
     /// Counts a negative axis from the end.
     pub fn axis(self, axis: i64) -> Refusable<usize> {
         let rank = self.rank() as i64;

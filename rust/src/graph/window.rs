@@ -34,6 +34,24 @@ impl Window {
         Ok([&[input[0]], &sizes[..], &[channels]].concat().into())
     }
 
+    /// Puts the gaps of a dilated window into its weights, as zeros.
+    fn undilate<'b>(&mut self, mut weights: Term<'b>) -> Refusable<Term<'b>> {
+        for axis in (0..self.size.len()).filter(|&axis| self.dilations[axis] > 1).collect::<Shape>()
+        {
+            let (value, dilation) = (weights.value(), self.dilations[axis]);
+            let numbers = value.reals().ok_or("its dilated weights are not a constant")?;
+            let (mut shape, run) = (value.shape.clone(), value.shape[axis + 1..].iter().product());
+            let spread = numbers.chunks(run).enumerate().flat_map(|(index, tap)| {
+                let gap = if index % value.shape[axis] > 0 { (dilation - 1) * run } else { 0 };
+                std::iter::repeat_n(0.0, gap).chain(tap.iter().copied())
+            });
+            (shape[axis], self.size[axis]) = (self.extent(axis), self.extent(axis));
+            self.dilations[axis] = 1;
+            weights = weights.numbers(&shape, spread);
+        }
+        Ok(weights)
+    }
+
     /// The same window behind a new axis of size 1.
     fn lifted(mut self) -> Self {
         for list in [&mut self.size, &mut self.strides, &mut self.dilations] {
@@ -81,6 +99,7 @@ impl<'b> Term<'b> {
             let (weights, sizes) = (weights.with_rank(4), [1, sizes[0]]);
             return self.as_row(|row| row.transpose_conv(weights, bias, window.lifted(), &sizes));
         }
+        let weights = window.undilate(weights)?;
         // The output may reach past the last window, and holds only the bias there.
         let mut beyond = vec![[0, 0]; rank];
         for (axis, &size) in sizes.iter().enumerate() {

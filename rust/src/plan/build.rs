@@ -11,8 +11,8 @@ use super::recipe::{Build, Constant, Placed, Shapes, Spec, Stage, Variant};
 use super::target::Target;
 use crate::backends::qnn::{Compiler, Refusal};
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Id, Step, passes};
-use crate::tensor::DType;
+use crate::graph::passes::{self, Domain};
+use crate::graph::{Graph, Id, Port, Step};
 
 /// How often a compile that the driver fails is tried again without the node that it names.
 const MOST_BLAMED_NODES: usize = 6;
@@ -143,19 +143,13 @@ impl Draft {
             ports.into_iter().filter(|(_, port)| made.contains(&port.id)).unzip();
         (stage.makes, graph.outputs) = (self.specs(edges), ports);
 
-        stage.reads.retain(|spec| graph.inputs.iter().any(|port| port.name == spec.name));
-        for (port, index_limit) in graph.inputs.iter().zip(passes::index_limits(&graph)) {
-            let spec = stage
-                .reads
-                .iter_mut()
-                .find(|spec| spec.name == port.name)
-                .expect("the part reads it");
-            let is_narrowed = graph.values[port.id].dtype == DType::I64;
-            spec.limit = index_limit
-                .map(|limit| limit as u64)
-                .or(is_narrowed.then_some(Compiler::INTEGER_LIMIT));
-            spec.is_index = index_limit.is_some();
-        }
+        let (inputs, outputs) = passes::domains(&graph);
+        let read = |(port, domain): (&Port, Domain)| {
+            let spec = stage.reads.iter().find(|spec| spec.name == port.name);
+            Spec { domain, ..spec.expect("the part reads it").clone() }
+        };
+        stage.reads = graph.inputs.iter().zip(inputs).map(read).collect();
+        stage.makes.iter_mut().for_each(|spec| spec.domain = outputs);
         passes::cancel_transposes(&graph)
     }
 

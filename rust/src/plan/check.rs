@@ -84,7 +84,7 @@ pub fn compare_stages(
         let Some(name) = &stage.graph else { continue };
         let loaded = DeviceStage::load(context, name, stage)?;
         let inputs: Vec<_> = loaded.reads.iter().map(|spec| expected[&spec.name].view()).collect();
-        for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, ALONE)?) {
+        for (spec, made) in loaded.makes.iter().zip(loaded.run(&inputs, ALONE)?) {
             differences.push((spec.clone(), difference(spec, &made, expected)?));
         }
     }
@@ -107,11 +107,11 @@ fn gross_error(difference: &Difference) -> f64 {
 /// Generated inputs that are valid for the variant.
 pub fn generate(variant: &Variant) -> Result<Vec<Tensor>> {
     let reads =
-        || variant.stages.iter().flat_map(|stage| &stage.reads).filter(|spec| spec.is_index);
+        || variant.stages.iter().flat_map(|stage| &stage.reads).filter(|spec| spec.domain.is_index);
     let limit = |input: usize| {
         reads()
             .filter(|spec| spec.name == variant.inputs[input].name)
-            .filter_map(|spec| spec.limit)
+            .filter_map(|spec| spec.domain.limit)
             .min()
     };
     sample::generate(&specs(&variant.inputs)?, limit)

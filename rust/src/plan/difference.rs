@@ -1,9 +1,12 @@
 //! How far a device's tensor is from the CPU's.
 
+use crate::graph::passes::LARGEST_FLOAT;
 use crate::tensor::{Quantization, TensorRef};
 
 /// A smaller root mean square counts as this, so that noise around zero is no large error.
 const LEAST_MAGNITUDE: f64 = 0.05;
+/// From here down a number only hides an element, as the lowest float16 does too.
+const MASK: f64 = -1e9;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Precision {
@@ -23,7 +26,7 @@ pub struct Difference {
     pub largest: f64,
     /// Whether the device gave only zeros, and the CPU something more than noise.
     pub is_blank: bool,
-    /// How many of the CPU's values are finite. The others are left out.
+    /// How many of the CPU's values are finite and no masks. The others are left out.
     pub compared: usize,
 }
 
@@ -35,9 +38,12 @@ impl Difference {
             None => (Precision::Exact, f64::INFINITY),
         };
         let (ours, theirs) = (device.reals(quantization), cpu.reals(quantization));
+        let counts = |&(&got, &wanted): &(&f64, &f64)| {
+            wanted.is_finite() && !(wanted <= MASK && got <= -LARGEST_FLOAT / 2.0)
+        };
         let (mut errors, mut squares, mut unequal, mut compared) = (0.0, 0.0, 0.0, 0);
         let (mut largest, mut largest_value, mut all_zero) = (0f64, 0f64, true);
-        for (&got, &wanted) in ours.iter().zip(&theirs).filter(|(_, wanted)| wanted.is_finite()) {
+        for (&got, &wanted) in ours.iter().zip(&theirs).filter(counts) {
             let error = if got.is_finite() { (got - wanted).abs() } else { f64::INFINITY };
             (errors, squares, compared) =
                 (errors + error * error, squares + wanted * wanted, compared + 1);

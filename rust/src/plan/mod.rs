@@ -8,6 +8,7 @@ mod devices;
 mod difference;
 mod export;
 mod files;
+mod guard;
 mod open;
 mod options;
 mod partition;

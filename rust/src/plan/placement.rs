@@ -32,6 +32,8 @@ pub struct Partition {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Warning {
     Fallback,
+    /// A request fell back because of what its inputs held.
+    Values,
     ManyShapes,
 }
 

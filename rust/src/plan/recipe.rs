@@ -8,6 +8,7 @@ use prost::Message;
 use crate::error::{Error, Result};
 use crate::formats::onnx::{dtype_of, element_type_of};
 use crate::graph::Label;
+use crate::graph::passes::Domain;
 use crate::tensor::{Dim, Quantization, Shape, TensorSpec};
 
 /// One shape for each input of a model.
@@ -97,12 +98,9 @@ pub struct Spec {
     pub zero_points: Vec<i64>,
     #[prost(uint32, optional, tag = "8")]
     pub quantized_axis: Option<u32>,
-    /// For integers that a device stage reads: it is right only for `-limit..limit`.
-    #[prost(uint64, optional, tag = "9")]
-    pub limit: Option<u64>,
-    /// Whether that is because they are indices.
-    #[prost(bool, tag = "10")]
-    pub is_index: bool,
+    /// Of a value that a device stage reads or makes.
+    #[prost(message, required, tag = "9")]
+    pub domain: Domain,
 }
 
 /// The outcome of checking a variant against the CPU.

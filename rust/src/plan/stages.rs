@@ -8,9 +8,9 @@ use super::target::Target;
 use crate::backends::qnn::{Context, Graph};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{TensorRef, TensorSpec, Tensors, byte_len};
+use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, byte_len};
 
-/// A graph on the device, which refuses the integers that it would get wrong.
+/// A graph on the device, which refuses the values that it would get wrong.
 pub struct DeviceStage {
     graph: Graph,
     /// In the graph's order, like `makes`.
@@ -44,6 +44,20 @@ impl DeviceStage {
             (in_order(graph.inputs(), &stage.reads)?, in_order(graph.outputs(), &stage.makes)?);
         Ok(Self { graph, reads, makes })
     }
+
+    /// Leaves the outputs unguarded.
+    pub fn run(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let given = || self.reads.iter().zip(inputs.iter().copied());
+        let centered: Vec<Option<Tensor>> =
+            given().map(|(spec, input)| spec.center(input)).collect::<Result<_>>()?;
+        let mut admitted = Vec::with_capacity(inputs.len());
+        for ((spec, input), centered) in given().zip(&centered) {
+            let input = centered.as_ref().map_or(input, Tensor::view);
+            spec.admit(input)?;
+            admitted.push(input);
+        }
+        self.graph.execute(&admitted, load)
+    }
 }
 
 impl Executable for DeviceStage {
@@ -56,18 +70,10 @@ impl Executable for DeviceStage {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        for (input, Spec { name, limit, .. }) in inputs.iter().zip(&self.reads) {
-            let Some(limit) = limit.map(|limit| limit as i64) else { continue };
-            if let Some(number) =
-                input.integers().into_iter().find(|number| !(-limit..limit).contains(number))
-            {
-                let last = limit - 1;
-                return Err(Error::Input(format!(
-                    "{name:?} holds {number}, but on the device it must be from -{limit} to {last}"
-                )));
-            }
-        }
-        self.graph.execute(inputs, load)
+        let outputs = self.run(inputs, load)?;
+        let mut made = self.makes.iter().zip(&outputs);
+        made.try_for_each(|(spec, output)| spec.admit(output.view()))?;
+        Ok(outputs)
     }
 }
 

@@ -188,8 +188,11 @@ impl Executable for Variants {
         loop {
             return match self.find(inputs) {
                 Some(variant) => match variant.execute(inputs, load) {
-                    // Integers that the device cannot hold or index with: the engine knows best.
-                    Err(Error::Input(_)) if self.target.fallback => on_cpu(),
+                    Err(Error::Input(why)) if self.target.fallback => on_cpu().inspect(|_| {
+                        let text =
+                            format!("a request ran on the CPU, as will others like it: {why}");
+                        self.status.warn_once(Warning::Values, text);
+                    }),
                     outcome => outcome,
                 },
                 None if self.answers_meanwhile || self.is_emptied(inputs) => on_cpu(),

@@ -26,7 +26,7 @@ pub fn report(py: Python, report: &Report) -> PyResult<Py<PyAny>> {
 
 pub fn forward_warnings(py: Python, status: &Status) -> PyResult<()> {
     for (kind, text) in status.take_warnings() {
-        py.import("npuasync._errors")?.call_method1("warn", (text, kind == Warning::Fallback))?;
+        py.import("npuasync._errors")?.call_method1("warn", (text, kind != Warning::ManyShapes))?;
     }
     Ok(())
 }

@@ -57,9 +57,6 @@ impl Driver {
 }
 
 impl Compiler {
-    /// 64-bit integers are held in 32 bits. Below this, sums of them fit too.
-    pub const INTEGER_LIMIT: u64 = 1 << 24;
-
     pub fn open(driver: &'static Driver, soc_model: Option<u32>) -> Result<Self> {
         let mut compiler = Self::without_claim(driver, soc_model)?;
         let is_v68 = names::V68_CHIPS.contains(&driver.chip(soc_model));

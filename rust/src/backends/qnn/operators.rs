@@ -148,7 +148,6 @@ pub fn describe(values: &[Value], node: &Node) -> (&'static CStr, Parameters) {
         }
         Op::Gather { axis } => (c"Gather", vec![(c"axis", scalar(DType::I32, *axis as f64))]),
         Op::GatherElements { axis } => (c"GatherElements", vec![(c"axis", count(*axis))]),
-        Op::GatherNd => (c"GatherNd", vec![(c"batch_dims", count(0))]),
         Op::DepthToSpace => {
             (c"DepthToSpace", vec![(c"block_size", list(&[output.shape[1] / input.shape[1]; 2]))])
         }

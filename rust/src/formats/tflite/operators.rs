@@ -302,10 +302,10 @@ impl<'b> Node<'_, 'b> {
             }
             "GATHER" if self.int(1) == 0 => {
                 let axis = x.axis(self.int(0))?;
-                x.gather(axis, self.input(1)?.as_indices(&[shape[axis]])?)
+                x.gather(axis, self.input(1)?.as_indices(shape[axis])?)
             }
             "EMBEDDING_LOOKUP" => {
-                self.input(1)?.gather(0, x.as_indices(&self.input(1)?.shape()[..1])?)
+                self.input(1)?.gather(0, x.as_indices(self.input(1)?.shape()[0])?)
             }
             "GATHER_ND" => x.gather_nd(self.input(1)?)?,
             "ONE_HOT" => {

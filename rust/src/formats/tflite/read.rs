@@ -30,8 +30,9 @@ impl Operator<'_> {
         let is_settled = |(slot, id): (usize, &Option<Id>)| {
             let Some(id) = *id else { return true };
             let value = program.value(id);
-            let may_be_size = self.is(&["RANGE"])
-                || (value.is_plain_integer() && (slot > 0 || self.is(&SIZED_BY_FIRST)));
+            let is_integer = value.is_plain_integer() && program.edges[id].form == Form::Fixed;
+            let may_be_size =
+                self.is(&["RANGE"]) || (is_integer && (slot > 0 || self.is(&SIZED_BY_FIRST)));
             let is_data = self.is(&INDEXED) || super::operators::is_elementwise(&self.label.op);
             program.edges[id].form != Form::Varying
                 && (value.data.is_some() || !may_be_size || is_data)

@@ -109,22 +109,13 @@ impl<'b> Layouts<'b> {
 
 /// The operator that does the same before a transpose by `order` as `op` does after it.
 fn in_layout(op: &Op, order: &[usize]) -> Option<Op> {
-    let back = inverse(order);
-    Some(match *op {
-        Op::Unary(_) | Op::Binary(_) | Op::Clip { .. } | Op::Select | Op::Convert | Op::Tile => {
-            op.clone()
-        }
-        Op::Softmax | Op::LogSoftmax if order.last() == Some(&(order.len() - 1)) => op.clone(),
-        Op::Concat { axis } => Op::Concat { axis: order[axis] },
-        Op::Gather { axis } => Op::Gather { axis: order[axis] },
-        Op::Slice(ref spans) => Op::Slice(permuted(spans, &back)),
-        Op::Pad(padding, ref amounts) => Op::Pad(padding, permuted(amounts, &back)),
-        Op::Reduce(reduction, ref axes) => Op::Reduce(
-            reduction,
-            (0..order.len()).filter(|&new| axes.contains(&back[new])).collect(),
-        ),
-        _ => return None,
-    })
+        let commutes = match op {
+        Op::Unary(_) | Op::Binary(_) | Op::Clip { .. } | Op::Select | Op::Convert | Op::Tile => true,
+        Op::Concat { .. } | Op::Gather { .. } | Op::Slice(_) | Op::Pad(..) | Op::Reduce(..) => true,
+        Op::Softmax | Op::LogSoftmax => order.last() == Some(&(order.len() - 1)),
+        _ => false,
+    };
+    commutes.then(|| op.on_axes(&inverse(order)))
 }
 
 /// Swaps a transpose by `order` with the reshape to `target` behind it, if that only splits axes

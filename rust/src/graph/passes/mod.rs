@@ -1,10 +1,10 @@
 //! Rewrites of a partition's graph that pay on every device.
 
 mod activations;
+mod domains;
 mod fusion;
 mod layout;
-mod ranges;
 
+pub use domains::{Domain, LARGEST_FLOAT, domains};
 pub use fusion::fuse;
 pub use layout::cancel_transposes;
-pub use ranges::index_limits;

@@ -1,6 +1,7 @@
 //! Rewrites a graph until each node is one operator of QNN that the driver validates.
 
 mod quirks;
+mod ranks;
 mod storage;
 
 use std::collections::{HashMap, HashSet};
@@ -69,21 +70,32 @@ impl<'b> Lowering<'b> {
         }
     }
 
-    /// Tries the node as it is stored, then in floats.
     fn node(&self, values: &[Value], node: &Node) -> Refusable<Term<'b>> {
         storage::check_exactness(values, node)?;
-        let output = storage::inner(&values[node.output])?;
-        let inputs: Vec<Term> =
-            node.inputs.iter().map(|&id| self.term(values, id)).collect::<Refusable<_>>()?;
-        // The shapes that the node was written for, where the device holds others.
-        let shapes = (&values[node.inputs[0]].shape[..], &values[node.output].shape[..]);
-        let emit =
-            |inputs: &[Term<'b>], output: &Value| quirks::emit(&node.op, inputs, output, shapes);
+        let held = storage::inner(&values[node.output])?;
+        let ranks::Fitted { op, inputs: shapes, output } = ranks::fit(values, node)?;
+        let (output, mut inputs) = (held.shaped(&output), Vec::new());
+        for (&id, shape) in node.inputs.iter().zip(&shapes) {
+            inputs.push(self.attempt(|| Ok(self.term(values, id)?.reshape(shape)))?);
+        }
+        let result = self.operator(&op, &inputs, &output, &values[node.inputs[0]].shape)?;
+        self.attempt(|| Ok(result.reshape(&held.shape)))
+    }
+
+    /// Tries it as it is stored, then in floats. `source` is the first input's shape in the model.
+    fn operator(
+        &self,
+        op: &Op,
+        inputs: &[Term<'b>],
+        output: &Value,
+        source: &[usize],
+    ) -> Refusable<Term<'b>> {
+        let emit = |inputs: &[Term<'b>], output: &Value| quirks::emit(op, inputs, output, source);
         let direct =
-            self.attempt(|| emit(&storage::operands(&node.op, &inputs, &output)?, &output));
+            self.attempt(|| emit(&storage::operands(op, inputs, output)?, output));
 
         let is_real = |value: &Value| {
-            value.is_quantized() || (value.dtype == DType::Bool && node.op != Op::Select)
+            value.is_quantized() || (value.dtype == DType::Bool && *op != Op::Select)
         };
         let operands = inputs.iter().map(|term| term.value()).chain([output.clone()]);
         if direct.is_ok() || !operands.clone().any(|value| is_real(&value)) {
@@ -96,9 +108,9 @@ impl<'b> Lowering<'b> {
                 |&term: &Term<'b>| if is_real(&term.value()) { term.cast(float) } else { term };
             let inputs: Vec<Term> = inputs.iter().map(widen).collect();
             let stays =
-                !is_real(&output) || matches!(node.op, Op::Binary(binary) if binary.compares());
+                !is_real(output) || matches!(op, Op::Binary(binary) if binary.compares());
             let real = if stays { output.clone() } else { Value::plain(float, &output.shape) };
-            Ok(emit(&inputs, &real)?.convert(&output))
+            Ok(emit(&inputs, &real)?.convert(output))
         });
         through_floats
             .map_err(|reason| direct.err().filter(|it| it != storage::MIXED).unwrap_or(reason))

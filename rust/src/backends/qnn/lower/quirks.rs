@@ -1,50 +1,69 @@
 //! Operators that the HTP lacks, limits or gets wrong, and what runs in their place.
 
-use super::storage::MAX_RANK;
+use super::ranks::MAX_RANK;
 use crate::graph::{Binary, Op, Refusable, Term, Unary, Value};
+use crate::tensor::DType;
 
-/// `shapes` are those of the first input and the output before they were fitted to the device.
+/// The matrix for a longer running sum would take more than 8 MB.
+const LONGEST_SUM: usize = 2048;
+
+/// `source` is the shape of the first input before it was fitted to the device.
 pub fn emit<'b>(
     op: &Op,
     inputs: &[Term<'b>],
     output: &Value,
-    shapes: (&[usize], &[usize]),
+    source: &[usize],
 ) -> Refusable<Term<'b>> {
-    let (x, builder) = (inputs[0], inputs[0].builder);
-    let node = |op: Op, inputs: &[Term<'b>], shape: &[usize]| {
-        builder.node(op, inputs, output.shaped(shape))
+    let (x, input) = (inputs[0], inputs[0].value());
+    let on = |x: Term<'b>, shape: &[usize]| {
+        x.builder.node(op.clone(), &[&[x], &inputs[1..]].concat(), output.shaped(shape))
     };
-    // With `x` as a matrix of its last axis.
-    let by_rows = |leading: &[usize]| {
-        let (width, new_width) = (x.shape()[x.rank() - 1], output.shape[output.shape.len() - 1]);
-        let rows = [leading, &[x.value().count() / width]].concat();
-        let inputs = [&[x.reshape(&[&rows[..], &[width]].concat())], &inputs[1..]].concat();
-        node(op.clone(), &inputs, &[&rows[..], &[new_width]].concat()).reshape(&output.shape)
-    };
-    Ok(match op {
+    Ok(match *op {
         Op::Reshape => x.reshape(&output.shape).convert(output),
+        Op::Convert if output.dtype == DType::Bool && input.dtype != DType::Bool => {
+            x.binary(Binary::NotEqual, x.number(0.0))
+        }
         Op::Convert => x.convert(output),
-        Op::Transpose(order) if order.len() > MAX_RANK => {
-            transpose_in_steps(x, shapes.0, order).reshape(&output.shape)
+        Op::Transpose(ref order) if order.len() > x.rank() => {
+            transpose_in_steps(x, source, order).reshape(&output.shape)
         }
         Op::Unary(Unary::Erf) => erf(x).convert(output),
-        Op::FullyConnected => by_rows(&[]),
-        Op::Softmax | Op::LogSoftmax | Op::LayerNorm { .. } | Op::RmsNorm { .. }
-            if x.rank() > 4 =>
-        {
-            by_rows(&[1])
+        Op::FullyConnected => {
+            let (units, width) = (inputs[1].shape()[0], inputs[1].shape()[1]);
+            let rows = input.count() / width;
+            on(x.reshape(&[rows, width]), &[rows, units]).reshape(&output.shape)
         }
-        &Op::Clip { min, max } if is_implied(min, max, &x.value()) => x.convert(output),
-        Op::Unary(_) | Op::Clip { .. } => node(op.clone(), inputs, &output.shape),
-        _ if shapes.0.len().max(shapes.1.len()) > MAX_RANK => {
-            return Err(format!(
-                "the device has no tensors of rank {}",
-                shapes.0.len().max(shapes.1.len())
-            ));
+        Op::Clip { min, max } if is_implied(min, max, &input) => x.convert(output),
+        // A large float kernel is misapplied to an input of the graph, but not to a copy of it.
+        Op::Conv { ref window, .. }
+            if window.size.iter().any(|&size| size > 8)
+                && output.dtype.is_float()
+                && x.is_input() =>
+        {
+            on(x.clip(f32::NEG_INFINITY, f32::INFINITY), &output.shape)
         }
         Op::Binary(Binary::Prelu) => prelu(x, inputs[1], output),
-        _ => node(op.clone(), inputs, &output.shape),
+        Op::CumSum { axis, exclusive, reverse } if !input.is_plain_integer() => {
+            running_sum(x, axis, exclusive, reverse)?.convert(output)
+        }
+        _ => on(x, &output.shape),
     })
+}
+
+/// The driver's own is sound only for integers.
+fn running_sum(x: Term, axis: usize, exclusive: bool, reverse: bool) -> Refusable<Term> {
+    let (size, x) = (x.shape()[axis], x.cast(x.value().real_dtype()));
+    if size > LONGEST_SUM {
+        return Err(format!("it sums more than {LONGEST_SUM} floats"));
+    }
+    let counts = |at: usize| {
+        let (to, from) = if reverse { (at % size, at / size) } else { (at / size, at % size) };
+        f64::from(from + usize::from(exclusive) <= to)
+    };
+    let triangle = x.numbers(&[size, size], (0..size * size).map(counts));
+    Ok(x.along(axis, |x| {
+        x.reshape(&[x.value().count() / size, size]).dense(triangle, None).reshape(&x.shape())
+    }))
 }
 
 /// Whether a quantized value lies between the bounds anyway.

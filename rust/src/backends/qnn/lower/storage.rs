@@ -1,22 +1,15 @@
-//! The types and shapes in which the HTP holds values.
+//! The types in which the HTP holds values.
 //!
-//! Its kernels are for unsigned quantized values, 32-bit integers and ranks from 1 to 5. Inputs and
-//! outputs keep the model's types, and are converted on the device.
+//! Its kernels are for unsigned quantized values and 32-bit integers. Inputs and outputs keep the
+//! model's types, and are converted on the device.
 
 use half::f16;
 
+use super::ranks::{MAX_RANK, held_shape};
 use crate::graph::{Binary, Node, Op, Reduction, Refusable, Term, Value};
-use crate::tensor::{DType, Quantization, Shape};
+use crate::tensor::{DType, Quantization};
 
-pub const MAX_RANK: usize = 5;
 pub const MIXED: &str = "it has both quantized and float operands";
-
-/// A scalar becomes a vector, and leading axes past the limit are joined.
-pub fn held_shape(shape: &[usize]) -> Shape {
-    let (joined, rest) =
-        shape.split_at(shape.len().saturating_sub(MAX_RANK - 1).max(1).min(shape.len()));
-    [&[joined.iter().product()], rest].concat().into()
-}
 
 pub fn outer(value: &Value) -> Value {
     value.shaped(&held_shape(&value.shape))
@@ -65,7 +58,7 @@ pub fn constant(value: &Value) -> Refusable<Value> {
     Ok(Value::constant(held.dtype, &held.shape, saturated))
 }
 
-/// Refuses integer arithmetic whose result would differ in 32 bits.
+/// Refuses integers that would differ from the CPU's.
 pub fn check_exactness(values: &[Value], node: &Node) -> Refusable<()> {
     let (input, output) = (&values[node.inputs[0]], &values[node.output]);
     let may_wrap = match node.op {
@@ -73,7 +66,10 @@ pub fn check_exactness(values: &[Value], node: &Node) -> Refusable<()> {
             false
         }
         Op::Select | Op::Concat { .. } => false,
-        Op::Convert => input.dtype.is_float() || input.dtype.may_overflow(output.dtype),
+        Op::Convert if input.real_dtype().is_float() && output.is_plain_integer() => {
+            return Err("the device would round the number to float16 first".into());
+        }
+        Op::Convert => input.dtype.may_overflow(output.dtype),
         ref op => !op.moves(),
     };
     match may_wrap && output.is_plain_integer() && output.dtype.size() < 4 {

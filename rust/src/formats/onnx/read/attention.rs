@@ -103,7 +103,7 @@ impl<'b> Node<'_, 'b> {
         let table = |slot| -> Refusable<Term<'b>> {
             let mut table = self.input(slot)?;
             if let Some(positions) = self.optional(3) {
-                table = table.gather(0, positions.as_indices(&table.shape()[..1])?);
+                table = table.gather(0, positions.as_indices(table.shape()[0])?);
             }
             Ok(table.slice(2, 0, 1, half).reshape(&[table.shape()[0], 1, shape[2], half]))
         };

@@ -79,9 +79,13 @@ impl<'b> Node<'_, 'b> {
                 x * column(&factor) + column(&|i| bias[i] - mean[i] * factor(i))
             }
             "LRN" if x.rank() == 4 => {
-                // The channels become the rows of an image, to pool over.
+                // The channels become the rows of an image, to pool over. Unscaled squares overflow.
                 let size = self.int("size", 1) as usize;
-                let squares = x.square().reshape(&[shape[0], shape[1], shape[2] * shape[3]]);
+                let squares = (x * self.real("alpha", 1e-4).sqrt()).square().reshape(&[
+                    shape[0],
+                    shape[1],
+                    shape[2] * shape[3],
+                ]);
                 let padded = squares
                     .pad(Padding::Constant(0.0), &[[0, 0], [(size - 1) / 2, size / 2], [0, 0]]);
                 let window = Window {
@@ -91,7 +95,7 @@ impl<'b> Node<'_, 'b> {
                     pads: vec![[0, 0]],
                 };
                 let mean = padded.pool(Pooling::Average, window)?.reshape(&shape);
-                let base = mean * self.real("alpha", 1e-4) + self.real("bias", 1.0);
+                let base = mean + self.real("bias", 1.0);
                 x / base.pow(x.number(self.real("beta", 0.75)))
             }
             _ => return Ok(None),

@@ -32,11 +32,11 @@ impl<'b> Node<'_, 'b> {
             "Pad" => self.pad(x)?,
             "Gather" => {
                 let axis = self.axis(0)?;
-                x.gather(axis, self.input(1)?.as_indices(&[shape[axis]])?)
+                x.gather(axis, self.input(1)?.as_indices(shape[axis])?)
             }
             "GatherElements" => {
                 let axis = self.axis(0)?;
-                let indices = self.input(1)?.as_indices(&[shape[axis]])?;
+                let indices = self.input(1)?.as_indices(shape[axis])?;
                 x.moved(Op::GatherElements { axis }, &[indices], &indices.shape())
             }
             "GatherND" if !self.flag("batch_dims") => x.gather_nd(self.input(1)?)?,
@@ -74,7 +74,7 @@ impl<'b> Node<'_, 'b> {
                 let value =
                     |i: usize| x.builder.add(Value::constant(output.dtype, &[], [values[i]]));
                 let depth = output.shape[axis];
-                x.as_indices(&[depth])?.one_hot(axis, depth).select(value(1), value(0))
+                x.as_indices(depth)?.one_hot(axis, depth).select(value(1), value(0))
             }
             _ => return Ok(None),
         };

@@ -1,0 +1,80 @@
+//! The shapes that a node has on the HTP.
+//!
+//! The driver validates scalars and tensors of rank 5, and then often crashes or fails. So values
+//! are held with one to four axes, and only windows over volumes and transposes see five.
+
+use crate::graph::{Node, Op, Refusable, Value};
+use crate::tensor::Shape;
+
+const USUAL_RANK: usize = 4;
+pub const MAX_RANK: usize = 5;
+
+pub struct Fitted {
+    pub op: Op,
+    pub inputs: Vec<Shape>,
+    pub output: Shape,
+}
+
+/// A scalar becomes a vector, and leading axes past the limit are joined.
+pub fn held_shape(shape: &[usize]) -> Shape {
+    let (joined, rest) =
+        shape.split_at(shape.len().saturating_sub(USUAL_RANK - 1).max(1).min(shape.len()));
+    [&[joined.iter().product()], rest].concat().into()
+}
+
+pub fn fit(values: &[Value], node: &Node) -> Refusable<Fitted> {
+    let shapes: Vec<&[usize]> =
+        node.inputs.iter().chain([&node.output]).map(|&id| &values[id].shape[..]).collect();
+    let is_usual = shapes.iter().all(|shape| (1..=USUAL_RANK).contains(&shape.len()));
+    let own = || shapes.iter().map(|&shape| shape.into()).collect();
+    let (op, mut inputs): (Op, Vec<Shape>) = match node.op {
+        _ if is_usual => (node.op.clone(), own()),
+        Op::Conv { .. } | Op::TransposeConv(_) | Op::Pool(..) => (node.op.clone(), own()),
+        Op::Gather { axis } => {
+            let size = |sizes: &[usize]| sizes.iter().product();
+            let (before, after) = (size(&shapes[0][..axis]), size(&shapes[0][axis + 1..]));
+            let (length, count) = (shapes[0][axis], size(shapes[1]));
+            let shapes = [&[before, length, after][..], &[count], &[before, count, after]];
+            (Op::Gather { axis: 1 }, shapes.map(Into::into).into())
+        }
+        Op::Binary(_)
+        | Op::Select
+        | Op::MatMul
+        | Op::Reduce(..)
+        | Op::CumSum { .. }
+        | Op::Concat { .. }
+        | Op::Slice(_)
+        | Op::Pad(..)
+        | Op::Tile
+        | Op::GatherElements { .. } => join_axes(&node.op, &shapes)?,
+        _ => (node.op.clone(), shapes.iter().map(|shape| held_shape(shape)).collect()),
+    };
+    Ok(Fitted { op, output: inputs.pop().expect("the last is the output's"), inputs })
+}
+
+/// Joins the neighbouring axes that `op` treats alike. All shapes have one rank.
+fn join_axes(op: &Op, shapes: &[&[usize]]) -> Refusable<(Op, Vec<Shape>)> {
+    let output = shapes[shapes.len() - 1];
+    let pattern = |axis: usize| shapes.iter().map(move |shape| shape[axis] == output[axis]);
+    let stands_alone = |at: usize| match *op {
+        Op::Binary(_) | Op::Select => false,
+        Op::MatMul => at + 2 >= output.len(),
+        Op::Reduce(reduction, ref axes) => reduction.is_index() && axes.contains(&at),
+        Op::CumSum { axis, .. } | Op::GatherElements { axis } if axis == at => true,
+        _ => pattern(at).any(|is_same| !is_same),
+    };
+    let counts = |&axis: &usize| stands_alone(axis) || shapes.iter().any(|shape| shape[axis] > 1);
+    let axes: Vec<usize> = (0..output.len()).filter(counts).collect();
+    let are_alike =
+        |&a: &usize, &b: &usize| !stands_alone(a) && !stands_alone(b) && pattern(a).eq(pattern(b));
+    let groups: Vec<&[usize]> = axes.chunk_by(are_alike).collect();
+    if groups.len() > USUAL_RANK {
+        return Err(format!("it needs {} axes, and the device has {USUAL_RANK}", groups.len()));
+    }
+    let joined = |shape: &&[usize]| {
+        let size = |group: &&[usize]| group.iter().map(|&axis| shape[axis]).product();
+        held_shape(&groups.iter().map(size).collect::<Shape>())
+    };
+    let firsts: Vec<usize> = groups.iter().map(|group| group[0]).collect();
+    Ok((op.on_axes(&firsts), shapes.iter().map(joined).collect()))
+}
