@@ -143,7 +143,9 @@ def gemm(d):
     rows, inner, columns, flips = d.pick(1, 5), d.pick(4, 65), d.pick(1, 10), d.pick(0, 1)
     weights = d.kernel((columns, inner))
     bias, alpha = d.floats(d.pick([columns], [rows, 1])), d.pick(1.0, 1.0, 0.5)
-    return d.Gemm(d.x((rows, inner)), weights if flips else weights.T, bias, transB=flips, alpha=alpha)
+    return d.Gemm(
+        d.x((rows, inner)), weights if flips else weights.T, bias, transB=flips, alpha=alpha
+    )
 
 
 def layer_norm(d):
@@ -180,6 +182,8 @@ def resize(d):
 def pad(d, values=Draw.floats):
     shape, mode = d.shape(most_rank=4), d.pick("constant", "constant", "edge", "reflect", "wrap")
     amounts = [d.between(0, min(size - 1, 3)) for size in shape * 2]
+    if d.pick(0, 1):
+        shape, amounts = d.image(2), [d.between(0, 3) * (axis > 1) for axis in [0, 1, 2, 3] * 2]
     return d.Pad(d.input(values(d, shape)), amounts, d.pick("", values(d, ())), mode=mode)
 
 
@@ -197,14 +201,19 @@ def transpose(d, values=Draw.floats):
 
 def concat(d, values=Draw.floats):
     shape = d.shape()
-    parts = [d.input(values(d, shape)), *(d.pick(d.input, np.asarray)(values(d, shape)) for _ in "ab")]
+    parts = [
+        d.input(values(d, shape)),
+        *(d.pick(d.input, np.asarray)(values(d, shape)) for _ in "ab"),
+    ]
     return d.Concat(*parts, axis=d.axis(shape))
 
 
 def split(d):
     shape = d.shape()
     axis = d.axis(shape)
-    return d.Split(d.Concat(d.x(shape), d.x(shape), axis=axis), [1, 2 * shape[axis] - 1], axis=axis, outputs=2)
+    return d.Split(
+        d.Concat(d.x(shape), d.x(shape), axis=axis), [1, 2 * shape[axis] - 1], axis=axis, outputs=2
+    )
 
 
 def gather(d, values=Draw.floats):
@@ -301,7 +310,7 @@ SMOOTH = {
     "BatchNormalization": channel_norm("BatchNormalization", 4),
     "InstanceNormalization": channel_norm("InstanceNormalization", 2),
     "GroupNormalization": channel_norm("GroupNormalization", 2, num_groups=2),
-    "LRN": lambda d: d.LRN(d.x(d.image(2)), size=d.pick(3, 5), alpha=0.5),
+    "LRN": lambda d: d.LRN(d.x(d.image(2, d.pick(5, 33))), size=d.pick(3, 5), alpha=0.5),
     "Resize": resize,
     "Pad": pad,
     "Split": split,
@@ -310,23 +319,49 @@ SMOOTH = {
     "GatherND": gather_nd,
     "CumSum": cumsum,
     "Trilu": lambda d: d.Trilu(d.x(d.shape(2, 4)), d.pick(-1, 0, 1), upper=d.pick(0, 1)),
-    "DepthToSpace": lambda d: d.DepthToSpace(d.x(d.image(2, 12)), blocksize=2, mode=d.pick("DCR", "CRD")),
-    "SpaceToDepth": lambda d: d.SpaceToDepth(d.x((1, d.pick(1, 3, 8), 12, 6)), blocksize=d.pick(2, 3)),
+    "DepthToSpace": lambda d: d.DepthToSpace(
+        d.x(d.image(2, 12)), blocksize=2, mode=d.pick("DCR", "CRD")
+    ),
+    "SpaceToDepth": lambda d: d.SpaceToDepth(
+        d.x((1, d.pick(1, 3, 8), 12, 6)), blocksize=d.pick(2, 3)
+    ),
     "attention": attention,
 }
 
 # Rows whose results jump, on values that float16 holds exactly.
 EXACT = {
-    **{op: lambda d, op=op: getattr(d, op)(d.input(d.coarse(d.shape()))) for op in ("Ceil", "Floor", "Round", "Sign")},
+    **{
+        op: lambda d, op=op: getattr(d, op)(d.input(d.coarse(d.shape())))
+        for op in ("Ceil", "Floor", "Round", "Sign")
+    },
     **{op: binary(op, Draw.coarse) for op in COMPARISONS},
     **{op: binary(op, Draw.truths) for op in ("And", "Or", "Xor")},
     **{op: along_axis(op, Draw.coarse, select_last_index=(0, 1)) for op in ("ArgMax", "ArgMin")},
-    **{f"{op} of integers": binary(op, Draw.integers) for op in ("Add", "Sub", "Mul", "Min", "Max", *COMPARISONS)},
-    **{f"{op} of integers": binary(op, lambda d, shape: d.integers(shape) | 1) for op in ("Div", "Mod")},
-    **{f"{op} of integers": reduction(op, Draw.integers) for op in ("ReduceSum", "ReduceMin", "ReduceMax")},
-    **{f"{op} of integers": functools.partial(row, values=Draw.integers) for op, row in (MOVES | {"CumSum": cumsum, "Pad": pad}).items()},
-    **{f"{op} of truths": functools.partial(row, values=Draw.truths) for op, row in MOVES.items() if op != "Where"},
-    **{f"{op} of integers": lambda d, op=op: getattr(d, op)(d.input(d.integers(d.shape()))) for op in ("Abs", "Neg", "Sign")},
+    **{
+        f"{op} of integers": binary(op, Draw.integers)
+        for op in ("Add", "Sub", "Mul", "Min", "Max", *COMPARISONS)
+    },
+    **{
+        f"{op} of integers": binary(op, lambda d, shape: d.integers(shape) | 1)
+        for op in ("Div", "Mod")
+    },
+    **{
+        f"{op} of integers": reduction(op, Draw.integers)
+        for op in ("ReduceSum", "ReduceMin", "ReduceMax")
+    },
+    **{
+        f"{op} of integers": functools.partial(row, values=Draw.integers)
+        for op, row in (MOVES | {"CumSum": cumsum, "Pad": pad}).items()
+    },
+    **{
+        f"{op} of truths": functools.partial(row, values=Draw.truths)
+        for op, row in MOVES.items()
+        if op != "Where"
+    },
+    **{
+        f"{op} of integers": lambda d, op=op: getattr(d, op)(d.input(d.integers(d.shape())))
+        for op in ("Abs", "Neg", "Sign")
+    },
     "ArgMax of integers": along_axis("ArgMax", Draw.integers),
     "Not": lambda d: d.Not(d.input(d.truths(d.shape()))),
     "Cast": cast,

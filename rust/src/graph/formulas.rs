@@ -109,12 +109,13 @@ impl<'b> Term<'b> {
     pub fn gather_nd(self, indices: Self) -> Refusable<Self> {
         let (shape, places) = (self.shape(), indices.shape());
         let (&depth, leading) = places.split_last().ok_or("its indices are a scalar")?;
-                let (sizes, rest) = shape.split_at(depth);
+        let (sizes, rest) = shape.split_at(depth);
         let indices = match indices.value().reals() {
             _ if depth == 1 => indices.reshape(leading).as_indices(sizes[0])?,
             Some(numbers) => {
                 let flat = |place: &[f64]| {
-                    let within = |flat, (&index, &size)| Ok(flat * size as f64 + wrap(index, size)?);
+                    let within =
+                        |flat, (&index, &size)| Ok(flat * size as f64 + wrap(index, size)?);
                     place.iter().zip(sizes).try_fold(0.0, within)
                 };
                 let flat: Vec<f64> = numbers.chunks(depth).map(flat).collect::<Refusable<_>>()?;
@@ -125,7 +126,7 @@ impl<'b> Term<'b> {
         Ok(self.reshape(&[&[sizes.iter().product()], rest].concat()).gather(0, indices))
     }
 
-/// On a channels-last image.
+    /// On a channels-last image.
     pub fn depth_to_space(self, block: usize) -> Self {
         let shape = self.shape();
         let output = [shape[0], shape[1] * block, shape[2] * block, shape[3] / (block * block)];

@@ -95,10 +95,44 @@ impl<'b> Term<'b> {
 
     pub fn pad(self, padding: Padding, amounts: &[[usize; 2]]) -> Self {
         let grown = self.shape().into_iter().zip(amounts).map(|(size, [a, b])| size + a + b);
+        let is_outside = |(least, most): (f64, f64)| matches!(padding, Padding::Constant(filler) if !(least..=most).contains(&filler.into()));
         match grown.collect::<Shape>() {
             shape if shape == self.shape() => self,
+            _ if self.value().real_range().is_some_and(is_outside) => {
+                self.cast(DType::F32).pad(padding, amounts)
+            }
             shape => self.moved(Op::Pad(padding, amounts.to_vec()), &[], &shape),
         }
+    }
+
+    /// `pad` in concatenations and gathers.
+    pub fn pad_piecewise(self, padding: Padding, amounts: &[[usize; 2]]) -> Self {
+        let padded = amounts.iter().enumerate().filter(|(_, ends)| **ends != [0, 0]);
+        padded.fold(self, |x, (axis, &[front, back])| {
+            let (value, size) = (x.value(), x.shape()[axis] as i64);
+            // A mirror `between` elements repeats the outermost one.
+            let mirrored = |at: i64, between: i64| {
+                let period = (2 * (size - 1 + between)).max(1);
+                at.rem_euclid(period).min(period - between - at.rem_euclid(period))
+            };
+            let source: &dyn Fn(i64) -> i64 = match padding {
+                Padding::Edge => &|at| at.clamp(0, size - 1),
+                Padding::Reflect => &|at| mirrored(at, 0),
+                Padding::Symmetric => &|at| mirrored(at, 1),
+                Padding::Wrap => &|at| at.rem_euclid(size),
+                Padding::Constant(filler) => {
+                    let border = |amount: usize| {
+                        let shape =
+                            [&value.shape[..axis], &[amount], &value.shape[axis + 1..]].concat();
+                        let numbers = vec![filler.into(); shape.iter().product()];
+                        (amount > 0).then(|| x.numbers(&shape, numbers).convert(&value))
+                    };
+                    let parts = [border(front), Some(x), border(back)];
+                    return Self::concat(&parts.into_iter().flatten().collect::<Vec<_>>(), axis);
+                }
+            };
+            x.take(axis, (-(front as i64)..size + back as i64).map(|at| source(at) as usize))
+        })
     }
 
     /// Repeats it up to `shape`, which also broadcasts.
@@ -122,7 +156,7 @@ impl<'b> Term<'b> {
         }
     }
 
-        /// Indices as the graph takes them, from ones that count back from `size` if negative.
+    /// Indices as the graph takes them, from ones that count back from `size` if negative.
     pub fn as_indices(self, size: usize) -> Refusable<Self> {
         let Some(numbers) = self.value().reals() else {
             let indices = self.cast(DType::I32);

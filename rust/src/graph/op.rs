@@ -146,6 +146,7 @@ pub enum Padding {
     Reflect,
     /// Mirrored about the border.
     Symmetric,
+    Wrap,
 }
 
 /// Where in the input an output element of a resize lies.

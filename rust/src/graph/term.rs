@@ -30,9 +30,14 @@ impl<'b> Term<'b> {
         self.builder.values.borrow()[self.id].data.is_some()
     }
 
-    /// Whether it comes from outside the graph.
-    pub fn is_input(self) -> bool {
-        !self.is_constant() && self.builder.nodes.borrow().iter().all(|node| node.output != self.id)
+    /// `None` for an input or a constant.
+    pub fn maker(self) -> Option<Op> {
+        self.builder
+            .nodes
+            .borrow()
+            .iter()
+            .rfind(|node| node.output == self.id)
+            .map(|it| it.op.clone())
     }
 
     /// Counts a negative axis from the end.

@@ -4,6 +4,12 @@ use super::{Op, Padding, Pooling, Refusable, Term, Window};
 use crate::tensor::Shape;
 
 impl Window {
+    /// Of one element on each of `axes` axes.
+    pub fn point(axes: usize) -> Self {
+        let ones = || vec![1; axes];
+        Self { size: ones(), strides: ones(), dilations: ones(), pads: vec![[0, 0]; axes] }
+    }
+
     /// How far it reaches along `axis`.
     pub fn extent(&self, axis: usize) -> usize {
         (self.size[axis] - 1) * self.dilations[axis] + 1
@@ -34,8 +40,26 @@ impl Window {
         Ok([&[input[0]], &sizes[..], &[channels]].concat().into())
     }
 
+    /// For each position of `output`, its size over how much of it lies inside `input`.
+    pub fn coverage<'b>(&self, input: Term<'b>, output: &[usize]) -> Term<'b> {
+        let (sizes, limits) = (&output[1..output.len() - 1], input.shape());
+        let along = |axis: usize, position: usize| {
+            let (start, before) = (position * self.strides[axis], self.pads[axis][0]);
+            let end = (start + self.size[axis]).min(before + limits[axis + 1]);
+            self.size[axis] as f64 / end.saturating_sub(start.max(before)).max(1) as f64
+        };
+        let spread = |factors: Vec<f64>, (axis, &size): (usize, &usize)| {
+            let row = |factor: f64| (0..size).map(move |position| factor * along(axis, position));
+            factors.into_iter().flat_map(row).collect()
+        };
+        input.numbers(
+            &[&[1], sizes, &[1]].concat(),
+            sizes.iter().enumerate().fold(vec![1.0], spread),
+        )
+    }
+
     /// Puts the gaps of a dilated window into its weights, as zeros.
-    fn undilate<'b>(&mut self, mut weights: Term<'b>) -> Refusable<Term<'b>> {
+    pub fn undilate<'b>(&mut self, mut weights: Term<'b>) -> Refusable<Term<'b>> {
         for axis in (0..self.size.len()).filter(|&axis| self.dilations[axis] > 1).collect::<Shape>()
         {
             let (value, dilation) = (weights.value(), self.dilations[axis]);

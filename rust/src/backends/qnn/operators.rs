@@ -129,7 +129,7 @@ pub fn describe(values: &[Value], node: &Node) -> (&'static CStr, Parameters) {
                 Padding::Constant(filler) => (0, real(filler).converted(input)),
                 Padding::Symmetric => (1, None),
                 Padding::Reflect => (2, None),
-                Padding::Edge => (3, None),
+                Padding::Edge | Padding::Wrap => unreachable!("it is lowered to gathers"),
             };
             let mut parameters = vec![(c"scheme", count(scheme)), (c"pad_amount", pairs(amounts))];
             let widened = |filler: Value| match filler.tensor() {

@@ -109,8 +109,10 @@ impl<'b> Layouts<'b> {
 
 /// The operator that does the same before a transpose by `order` as `op` does after it.
 fn in_layout(op: &Op, order: &[usize]) -> Option<Op> {
-        let commutes = match op {
-        Op::Unary(_) | Op::Binary(_) | Op::Clip { .. } | Op::Select | Op::Convert | Op::Tile => true,
+    let commutes = match op {
+        Op::Unary(_) | Op::Binary(_) | Op::Clip { .. } | Op::Select | Op::Convert | Op::Tile => {
+            true
+        }
         Op::Concat { .. } | Op::Gather { .. } | Op::Slice(_) | Op::Pad(..) | Op::Reduce(..) => true,
         Op::Softmax | Op::LogSoftmax => order.last() == Some(&(order.len() - 1)),
         _ => false,

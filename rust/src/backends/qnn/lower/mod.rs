@@ -1,5 +1,6 @@
 //! Rewrites a graph until each node is one operator of QNN that the driver validates.
 
+mod borders;
 mod quirks;
 mod ranks;
 mod storage;
@@ -91,8 +92,7 @@ impl<'b> Lowering<'b> {
         source: &[usize],
     ) -> Refusable<Term<'b>> {
         let emit = |inputs: &[Term<'b>], output: &Value| quirks::emit(op, inputs, output, source);
-        let direct =
-            self.attempt(|| emit(&storage::operands(op, inputs, output)?, output));
+        let direct = self.attempt(|| emit(&storage::operands(op, inputs, output)?, output));
 
         let is_real = |value: &Value| {
             value.is_quantized() || (value.dtype == DType::Bool && *op != Op::Select)
@@ -107,8 +107,7 @@ impl<'b> Lowering<'b> {
             let widen =
                 |&term: &Term<'b>| if is_real(&term.value()) { term.cast(float) } else { term };
             let inputs: Vec<Term> = inputs.iter().map(widen).collect();
-            let stays =
-                !is_real(output) || matches!(op, Op::Binary(binary) if binary.compares());
+            let stays = !is_real(output) || matches!(op, Op::Binary(binary) if binary.compares());
             let real = if stays { output.clone() } else { Value::plain(float, &output.shape) };
             Ok(emit(&inputs, &real)?.convert(output))
         });

@@ -1,5 +1,6 @@
 //! Operators that the HTP lacks, limits or gets wrong, and what runs in their place.
 
+use super::borders::{pad, pool};
 use super::ranks::MAX_RANK;
 use crate::graph::{Binary, Op, Refusable, Term, Unary, Value};
 use crate::tensor::DType;
@@ -34,11 +35,29 @@ pub fn emit<'b>(
             on(x.reshape(&[rows, width]), &[rows, units]).reshape(&output.shape)
         }
         Op::Clip { min, max } if is_implied(min, max, &input) => x.convert(output),
+        // The driver would join it with the convolution, and get that wrong.
+        Op::Clip { min, max }
+            if input.dtype == DType::U16
+                && max.is_finite()
+                && matches!(x.maker(), Some(Op::Conv { .. })) =>
+        {
+            x.cast(DType::F32).clip(min, max).convert(output)
+        }
+        // With an activation behind it, this would not compile.
+        Op::Conv { ref window, groups }
+            if matches!(window.dilations.iter().max(), Some(2..=4))
+                && input.dtype.is_float()
+                && input.shape[x.rank() - 1] <= 4 =>
+        {
+            let mut window = window.clone();
+            let weights = window.undilate(inputs[1])?;
+            emit(&Op::Conv { window, groups }, &[x, weights, inputs[2]], output, source)?
+        }
         // A large float kernel is misapplied to an input of the graph, but not to a copy of it.
         Op::Conv { ref window, .. }
             if window.size.iter().any(|&size| size > 8)
                 && output.dtype.is_float()
-                && x.is_input() =>
+                && x.maker().is_none() =>
         {
             on(x.clip(f32::NEG_INFINITY, f32::INFINITY), &output.shape)
         }
@@ -46,6 +65,9 @@ pub fn emit<'b>(
         Op::CumSum { axis, exclusive, reverse } if !input.is_plain_integer() => {
             running_sum(x, axis, exclusive, reverse)?.convert(output)
         }
+        Op::Unary(Unary::Neg) if input.is_plain_integer() => 0.0 - x,
+        Op::Pool(pooling, ref window) => pool(x, pooling, window, output)?,
+        Op::Pad(padding, ref amounts) => pad(x, padding, amounts)?.convert(output),
         _ => on(x, &output.shape),
     })
 }

@@ -28,15 +28,15 @@ pub fn fit(values: &[Value], node: &Node) -> Refusable<Fitted> {
     let is_usual = shapes.iter().all(|shape| (1..=USUAL_RANK).contains(&shape.len()));
     let own = || shapes.iter().map(|&shape| shape.into()).collect();
     let (op, mut inputs): (Op, Vec<Shape>) = match node.op {
-        _ if is_usual => (node.op.clone(), own()),
         Op::Conv { .. } | Op::TransposeConv(_) | Op::Pool(..) => (node.op.clone(), own()),
-        Op::Gather { axis } => {
+        Op::Gather { axis } if !is_usual || (axis > 0 && shapes[1].len() > 1) => {
             let size = |sizes: &[usize]| sizes.iter().product();
             let (before, after) = (size(&shapes[0][..axis]), size(&shapes[0][axis + 1..]));
             let (length, count) = (shapes[0][axis], size(shapes[1]));
             let shapes = [&[before, length, after][..], &[count], &[before, count, after]];
             (Op::Gather { axis: 1 }, shapes.map(Into::into).into())
         }
+        _ if is_usual => (node.op.clone(), own()),
         Op::Binary(_)
         | Op::Select
         | Op::MatMul

@@ -36,7 +36,7 @@ pub fn inner(value: &Value) -> Refusable<Value> {
 /// A quantized one stays as it is until its operator is known.
 pub fn constant(value: &Value) -> Refusable<Value> {
     if value.is_quantized() {
-        return Ok(Value { data: value.data.clone(), ..outer(value) });
+        return Ok(value.clone());
     }
     let held = inner(value)?;
     let limit = if value.dtype.is_float() { f16::MAX.into() } else { f64::from(i32::MAX) };

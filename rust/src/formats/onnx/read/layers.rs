@@ -88,12 +88,7 @@ impl<'b> Node<'_, 'b> {
                 ]);
                 let padded = squares
                     .pad(Padding::Constant(0.0), &[[0, 0], [(size - 1) / 2, size / 2], [0, 0]]);
-                let window = Window {
-                    size: vec![size],
-                    strides: vec![1],
-                    dilations: vec![1],
-                    pads: vec![[0, 0]],
-                };
+                let window = Window { size: vec![size], ..Window::point(1) };
                 let mean = padded.pool(Pooling::Average, window)?.reshape(&shape);
                 let base = mean + self.real("bias", 1.0);
                 x / base.pow(x.number(self.real("beta", 0.75)))

@@ -110,19 +110,13 @@ impl<'b> Node<'_, 'b> {
             ),
             "edge" => Padding::Edge,
             "reflect" => Padding::Reflect,
-            _ => {
-                let wrap = |x: Term<'b>, (axis, [front, back]): (usize, [usize; 2])| {
-                    let size = x.shape()[axis];
-                    let source = |index| (index + size - front % size) % size;
-                    if front + back == 0 {
-                        x
-                    } else {
-                        x.take(axis, (0..front + size + back).map(source))
-                    }
-                };
-                return Ok(amounts.into_iter().enumerate().fold(x, wrap));
-            }
+            _ => Padding::Wrap,
         };
-        Ok(x.pad(padding, &amounts))
+        Ok(match amounts[..] {
+            [none @ [0, 0], [0, 0], rows, columns] => {
+                x.along(1, |image| image.pad(padding, &[none, rows, columns, none]))
+            }
+            _ => x.pad(padding, &amounts),
+        })
     }
 }

@@ -80,6 +80,13 @@ impl<'b> Node<'_, 'b> {
         let mut window =
             self.window(&size.into_iter().map(|size| size as usize).collect::<Vec<_>>())?;
         let (mut x, output) = (self.x()?.move_axis(1, self.x()?.rank() - 1), self.shape()?);
+        let starts_outside = |axis: usize| {
+            (output[axis + 2] - 1) * window.strides[axis]
+                >= window.pads[axis][0] + x.shape()[axis + 1]
+        };
+        if (0..window.size.len()).any(starts_outside) {
+            return Err("its last window lies wholly in the padding".into());
+        }
         let is_lp = self.op() == "LpPool";
         let counts_pads = is_lp || self.flag("count_include_pad");
         let reach = |window: &mut Window, x: Term| {
