@@ -4,6 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 SHARED = Path(__file__).parents[3] / "shared"
@@ -102,3 +103,16 @@ def quantize(model, requests, activations="QUInt8", weights="QInt8", per_channel
             per_channel=per_channel,
         )
         return path.read_bytes()
+
+
+def error_of(actual, expected, quantization=None):
+    """The RMS of the differences over that of `expected`, counted as at least 0.05.
+
+    For indices and truth values it is the share that differs.
+    """
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if not quantization and expected.dtype.kind != "f":
+        return np.mean(actual != expected)
+    scale, zero_point = (quantization.scale, quantization.zero_point) if quantization else (1, 0)
+    actual, expected = ((array.astype("d") - zero_point) * scale for array in (actual, expected))
+    return np.mean((actual - expected) ** 2) ** 0.5 / max(np.mean(expected**2) ** 0.5, 0.05)

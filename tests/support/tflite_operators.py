@@ -130,7 +130,7 @@ def unary(op, positive=False, **options):
 def binary(op, options=None, values=Draw.floats, **fields):
     def draw(d):
         left, right = d.broadcasting()
-        activation = {"fusedActivationFunction": d.pick(0, 1, 3)} if options else {}
+        activation = {"fusedActivationFunction": d.pick(0, 1, 2, 3)} if options else {}
         operands = d.input(values(d, left)), d.pick(d.input, np.asarray)(values(d, right))
         getattr(d, op)(*operands, options=options, **activation, **fields)
 
@@ -148,7 +148,7 @@ def reduction(op):
 
 def sliding(d):
     strides = {"strideH": d.pick(1, 2), "strideW": d.pick(1, 2)}
-    return {"padding": d.pick(0, 1), "fusedActivationFunction": d.pick(0, 1, 3), **strides}
+    return {"padding": d.pick(0, 1), "fusedActivationFunction": d.pick(0, 1, 2, 3), **strides}
 
 
 def conv(d, is_depthwise=False):

@@ -29,19 +29,16 @@ pub fn emit<'b>(
             transpose_in_steps(x, source, order).reshape(&output.shape)
         }
         Op::Unary(Unary::Erf) => erf(x).convert(output),
-        Op::FullyConnected => {
-            let (units, width) = (inputs[1].shape()[0], inputs[1].shape()[1]);
+        Op::FullyConnected | Op::RmsNorm { .. } => {
+            let width = input.shape[x.rank() - 1];
             let rows = input.count() / width;
-            on(x.reshape(&[rows, width]), &[rows, units]).reshape(&output.shape)
+            on(x.reshape(&[rows, width]), &[rows, output.count() / rows]).reshape(&output.shape)
         }
-        Op::Clip { min, max } if is_implied(min, max, &input) => x.convert(output),
-        // The driver would join it with the convolution, and get that wrong.
-        Op::Clip { min, max }
-            if input.dtype == DType::U16
-                && max.is_finite()
-                && matches!(x.maker(), Some(Op::Conv { .. })) =>
+        Op::Clip { min, max } => clip(x, min, max, output),
+        Op::Conv { ref window, groups: 2.. }
+            if input.shape[0] > 1 && window.size == [1, 1] && window.strides != [1, 1] && inputs[1].shape()[2] == 1 =>
         {
-            x.cast(DType::F32).clip(min, max).convert(output)
+            return Err("the driver is wrong for a strided depthwise kernel of 1 on a batch".into());
         }
         // With an activation behind it, this would not compile.
         Op::Conv { ref window, groups }
@@ -88,13 +85,21 @@ fn running_sum(x: Term, axis: usize, exclusive: bool, reverse: bool) -> Refusabl
     }))
 }
 
-/// Whether a quantized value lies between the bounds anyway.
-fn is_implied(min: f32, max: f32, value: &Value) -> bool {
-    let step = value.quantization.as_ref().map_or(0.0, |stored| f64::from(stored.scales[0]));
-    let is_inside = |(least, most): (f64, f64)| {
-        least + step / 2.0 > min.into() && most - step / 2.0 < max.into()
-    };
-    value.real_range().is_some_and(is_inside)
+/// Leaves out the bounds that a quantized value keeps anyway. The driver joins a clip with the
+/// operator before it, and is then wrong for a bound at the top of the range, or in 16 bits.
+fn clip<'b>(x: Term<'b>, min: f32, max: f32, output: &Value) -> Term<'b> {
+    let input = x.value();
+    let slack = input.quantization.as_ref().map_or(0.0, |stored| f64::from(stored.scales[0]) / 2.0);
+    let (least, most) = input.real_range().unwrap_or((f64::NEG_INFINITY, f64::INFINITY));
+    let max = if most - slack < max.into() { f32::INFINITY } else { max };
+        if least + slack > min.into() && max.is_infinite() {
+        return x.convert(output);
+    }
+    let is_sound = if max.is_finite() { input.dtype != DType::U16 } else { min == 0.0 || !input.is_quantized() };
+    match is_sound {
+        true => x.builder.node(Op::Clip { min, max }, &[x], output.clone()),
+        false => x.cast(DType::F32).clip(min, max).convert(output),
+    }
 }
 
 /// Within 4e-4, which is float16's precision.
