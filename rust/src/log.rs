@@ -15,6 +15,7 @@ const LINES_PER_ERROR: usize = 12;
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Level {
     Debug = 10,
+    Info = 20,
     Warning = 30,
     Error = 40,
 }
@@ -63,12 +64,12 @@ pub fn position() -> u64 {
     WRITTEN.load(Relaxed)
 }
 
-/// The first warnings and errors of `backend` from `position` on; they hold the cause.
+/// The gravest and first lines of `backend` from `position` on; they hold the cause.
 pub fn complaints_since(position: u64, backend: &str) -> Vec<String> {
     let recent = RECENT.get().lock();
-    let lines = recent.iter().filter(|line| {
-        line.position >= position && line.backend == backend && line.level >= Level::Warning
-    });
+    let lines = recent.iter().filter(|line| line.position >= position && line.backend == backend);
+    let of = |level| lines.clone().filter(move |line| line.level == level);
+    let lines = [Level::Error, Level::Warning, Level::Info].into_iter().flat_map(of);
     lines.take(LINES_PER_ERROR).map(|line| line.text.clone()).collect()
 }
 

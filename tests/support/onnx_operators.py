@@ -276,6 +276,25 @@ def attention(d):
     return d.Reshape(d.Transpose(mixed, perm=[0, 2, 1, 3]), [1, length, -1])
 
 
+def fake_quantized_layers(d):
+    """As a training framework exports them: nothing is quantized before an activation or a join."""
+
+    def stored(x, scale):
+        zero_point = np.int8(d.pick(0, 0, -100))
+        return d.DequantizeLinear(d.QuantizeLinear(x, scale, zero_point), scale, zero_point)
+
+    def layer(x):
+        groups, size = d.pick(1, 1, 2, 8), d.pick(1, 3)
+        weights = d.random.integers(-99, 99, (8, 8 // groups, size, size), "int8")
+        weights = d.DequantizeLinear(weights, 0.03 / weights[0].size ** 0.5, np.int8(0))
+        return d.Conv(x, weights, group=groups, pads=[size // 2] * 4)
+
+    leaky = functools.partial(d.LeakyRelu, alpha=d.pick(0.01, 0.1, 0.3))
+    x = stored(d.x(d.image(2, 8)), 0.03)
+    x = stored(d.pick(leaky, leaky, d.Relu, d.Mish)(layer(x)), 0.02)
+    return stored(d.pick(leaky, d.Relu, str)(d.Concat(layer(x), layer(x), axis=1)), 0.03)
+
+
 UNARY = "Abs Atan Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu"
 UNARY += " Selu Sigmoid Sin Sinh Softplus Softsign Tanh"
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -326,6 +345,7 @@ SMOOTH = {
         d.x((1, d.pick(1, 3, 8), 12, 6)), blocksize=d.pick(2, 3)
     ),
     "attention": attention,
+    "fake": fake_quantized_layers,
 }
 
 # Rows whose results jump, on values that float16 holds exactly.

@@ -147,7 +147,6 @@ impl Program {
             self.builder.values.borrow_mut()[edge] = constant;
             return Ok(());
         }
-        self.store_like(result.id, &target, start);
         let result = result.convert(&target);
         let mut nodes = self.builder.nodes.borrow_mut();
         if result.id >= self.edges.len() && !result.is_constant() {
@@ -161,31 +160,6 @@ impl Program {
             nodes.push(Node { op: Op::Reshape, inputs: vec![result.id], output: edge, step });
         }
         Ok(())
-    }
-
-    /// Where one operator takes quantized values to a quantized target, with only moves and clips
-    /// behind it, no float need come between.
-    fn store_like(&self, result: Id, target: &Value, start: usize) {
-        let nodes = &self.builder.nodes.borrow()[start..];
-        let mut values = self.builder.values.borrow_mut();
-        let (mut chain, mut id) = (Vec::new(), result);
-        while target.is_quantized() && values[id].dtype.is_float() {
-            let Some(node) = nodes.iter().find(|node| node.output == id) else { return };
-            let readers = nodes.iter().filter(|node| node.inputs.contains(&id)).count();
-            if readers > usize::from(id != result) {
-                return;
-            }
-            chain.push(id);
-            let mut operands = node.inputs.iter().map(|&input| &values[input]);
-            if operands.all(|value| !value.dtype.is_float() || value.data.is_some()) {
-                chain.iter().for_each(|&id| values[id] = target.shaped(&values[id].shape));
-                return;
-            }
-            if !node.op.moves() && !matches!(node.op, Op::Clip { .. }) {
-                return;
-            }
-            id = node.inputs[0];
-        }
     }
 
     /// Drops the steps that no output depends on.

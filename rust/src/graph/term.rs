@@ -1,6 +1,6 @@
 //! A value under construction, and the arithmetic on it. Each method infers its output's type.
 //!
-//! Arithmetic on quantized values gives floats; `Program` then stores the result as its model does.
+//! Arithmetic on quantized values gives floats, which `passes::quantize_early` takes out again.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 

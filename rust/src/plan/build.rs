@@ -93,7 +93,11 @@ impl Draft {
     fn new(reading: Reading, compiler: &Compiler) -> Self {
         let program = &reading.program;
         let reason = |(index, step): (usize, &Step)| {
-            let judge = || compiler.accepts(&program.subgraph(&[index], &step.makes)).err();
+            let judge = || {
+                compiler
+                    .accepts(&passes::quantize_early(program.subgraph(&[index], &step.makes)))
+                    .err()
+            };
             step.refusal().cloned().or_else(judge)
         };
         Self { reasons: program.steps.iter().enumerate().map(reason).collect(), reading }
@@ -137,10 +141,12 @@ impl Draft {
         graph.outputs.extend(
             ports.iter().filter(|(id, _)| part.makes.contains(id)).map(|(_, port)| port.clone()),
         );
-        let mut graph = passes::fuse(graph);
+        let mut graph = passes::fuse(passes::quantize_early(graph));
         let made: HashSet<Id> = graph.nodes.iter().map(|node| node.output).collect();
-        let (edges, ports): (Vec<Id>, _) =
-            ports.into_iter().filter(|(_, port)| made.contains(&port.id)).unzip();
+        let is_kept = |(id, port): &(Id, Port)| {
+            made.contains(&port.id) && graph.values[port.id].is_stored_like(&program.value(*id))
+        };
+        let (edges, ports): (Vec<Id>, _) = ports.into_iter().filter(is_kept).unzip();
         (stage.makes, graph.outputs) = (self.specs(edges), ports);
 
         let (inputs, outputs) = passes::domains(&graph);

@@ -6,28 +6,23 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 
 use super::describe::{Tensor, with_operation};
-use super::driver::{create_device, with_config};
-use super::handles::EmulatorClaim;
+use super::driver::with_config;
+use super::emulator::{Claim, EmulatedChip, turn};
 use super::lower::lower;
 use super::sys::{self, Handle};
-use super::{BACKEND, Driver, call, names, operators};
+use super::{BACKEND, Driver, call, operators};
 use crate::backends::stdio;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Id, Node, Refusable, Value};
 use crate::log;
 use crate::tensor::Memory;
 
-/// Validation follows the device that was created last, so there is one compiler at a time.
-static TURN: Mutex<()> = Mutex::new(());
-
 pub struct Compiler {
     driver: &'static Driver,
-    /// Its own, on the emulator.
-    device: Handle,
-    claim: Option<Arc<EmulatorClaim>>,
+    emulation: Option<(EmulatedChip, Arc<Claim>)>,
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -41,38 +36,12 @@ pub struct Refusal {
 /// A context that graphs are being added to.
 struct Draft(&'static Driver, Handle);
 
-impl Driver {
-    /// Fails for a SoC model that the SDK does not know.
-    pub fn check_chip(&'static self, wanted: Option<u32>) -> Result<()> {
-        if self.chip(wanted) == self.chip(None) {
-            return Ok(());
-        }
-        Compiler::without_claim(self, wanted).map(drop).map_err(|mut error| {
-            if let Error::Device(fault) = &mut error {
-                fault.message = format!("the SDK has no HTP for soc_model={}", self.chip(wanted));
-            }
-            error
-        })
-    }
-}
-
 impl Compiler {
     pub fn open(driver: &'static Driver, soc_model: Option<u32>) -> Result<Self> {
-        let mut compiler = Self::without_claim(driver, soc_model)?;
-        let is_v68 = names::V68_CHIPS.contains(&driver.chip(soc_model));
-        compiler.claim = driver.is_emulator.then(|| EmulatorClaim::take(is_v68)).transpose()?;
-        Ok(compiler)
-    }
-
-    fn without_claim(driver: &'static Driver, soc_model: Option<u32>) -> Result<Self> {
-        let turn = TURN.lock();
-        let soc_model = driver.is_emulator.then(|| driver.chip(soc_model));
-        let device = match soc_model {
-            // SAFETY: the driver's logger is live.
-            Some(_) => unsafe { create_device(driver.api, driver.logger, soc_model) }?,
-            None => driver.device_handle,
-        };
-        Ok(Self { driver, device, claim: None, _turn: turn })
+        let (turn, chip) = (turn(), driver.chip(soc_model));
+        let emulate =
+            || Ok::<_, Error>((EmulatedChip::create(driver, chip, &turn)?, Claim::for_chip(chip)?));
+        Ok(Self { driver, emulation: driver.is_emulator.then(emulate).transpose()?, _turn: turn })
     }
 
     /// Whether the driver takes each node of some lowering of `graph`.
@@ -128,9 +97,10 @@ impl Compiler {
         // The driver shares weights only when it compiles on a host.
         let sharing = sys::HtpContextConfig { option: 1, value: [1, 0] };
         let (driver, mut handle) = (self.driver, null_mut());
+        let device = self.emulation.as_ref().map_or(driver.device_handle, |(chip, _)| chip.handle);
         // SAFETY: the handles are live, and the configuration outlives the call.
         with_config((share_weights && driver.is_emulator).then_some(sharing), |configs| unsafe {
-            call!(driver.api, contextCreate(driver.backend, self.device, configs, &mut handle))
+            call!(driver.api, contextCreate(driver.backend, device, configs, &mut handle))
         })
         .map_err(nobody)?;
         let draft = Draft(driver, handle);
@@ -145,15 +115,6 @@ impl Compiler {
             }
             draft.serialize().map_err(nobody)
         })
-    }
-}
-
-impl Drop for Compiler {
-    fn drop(&mut self) {
-        if self.device != self.driver.device_handle {
-            // SAFETY: its contexts are freed. A failure is in the log.
-            unsafe { call!(self.driver.api, deviceFree(self.device)) }.ok();
-        }
     }
 }
 

@@ -240,7 +240,8 @@ unsafe extern "C" fn forward_log(
 ) {
     let level = match level {
         sys::LOG_LEVEL_ERROR => Level::Error,
-        sys::LOG_LEVEL_WARN => Level::Warning,
+        // It warns of its own internals a dozen times in each compile.
+        sys::LOG_LEVEL_WARN => Level::Info,
         _ => Level::Debug,
     };
     let mut text = [0; 2048];

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::binary::{BinaryInfo, System};
+use super::emulator::{Claim, EmulatedChip, turn};
 use super::sys::Handle;
-use super::{BACKEND, Driver, Libraries, Unit, call};
+use super::{Driver, Libraries, Unit, call};
 use crate::error::{Error, Result};
 use crate::formats::qnn::find_build_id;
 
@@ -21,7 +22,7 @@ pub struct Context {
     pub(super) handle: Handle,
     pub(super) info: BinaryInfo,
     /// Released after the handle, as fields drop after `drop`.
-    _claim: Option<Arc<EmulatorClaim>>,
+    _emulation: (Option<EmulatedChip>, Option<Arc<Claim>>),
 }
 
 // SAFETY: QNN's handles may be used from any thread.
@@ -74,7 +75,11 @@ impl Context {
     fn create(driver: &'static Driver, binary: &[u8], info: BinaryInfo) -> Result<Self> {
         let architecture =
             Some(info.chip.architecture).filter(|&known| driver.is_emulator && known != 0);
-        let claim = architecture.map(|known| EmulatorClaim::take(known == 68)).transpose()?;
+        let claim = architecture.map(|known| Claim::take(known == 68)).transpose()?;
+        // A binary for a V81 does not load on the usual chip.
+        let other = Some(info.chip.soc_model)
+            .filter(|&it| it != 0 && driver.chip(Some(it)) != driver.chip(None));
+        let chip = other.and_then(|other| EmulatedChip::create(driver, other, &turn()).ok());
         let (mut handle, start, len) = (null_mut(), binary.as_ptr(), binary.len() as u64);
         // SAFETY: the driver's handles are live; it keeps no pointer into the binary.
         let created = unsafe {
@@ -82,7 +87,7 @@ impl Context {
                 driver.api,
                 contextCreateFromBinary(
                     driver.backend,
-                    driver.device_handle,
+                    chip.as_ref().map_or(driver.device_handle, |chip| chip.handle),
                     null(),
                     start,
                     len,
@@ -92,7 +97,7 @@ impl Context {
             )
         };
         match created {
-            Ok(()) => Ok(Self { driver, handle, info, _claim: claim }),
+            Ok(()) => Ok(Self { driver, handle, info, _emulation: (chip, claim) }),
             Err(error) if error.code().is_some_and(|code| DEVICE_TROUBLE.contains(&code)) => {
                 Err(error)
             }
@@ -123,26 +128,4 @@ fn unreadable(driver: &Driver, origin: &str, cause: &Error) -> Error {
         "cannot load the QNN context binary: it is damaged, or needs another SDK or chip. \
          It was made by {origin}; this is SDK {version} on the {name}. {cause}"
     ))
-}
-
-/// The emulator crashes while graphs for V68 and for a later architecture are both loaded.
-pub(super) struct EmulatorClaim {
-    is_v68: bool,
-}
-
-impl EmulatorClaim {
-    pub(super) fn take(is_v68: bool) -> Result<Arc<Self>> {
-        static CURRENT: Mutex<Weak<EmulatorClaim>> = Mutex::new(Weak::new());
-        let mut current = CURRENT.lock();
-        let claim = current.upgrade().unwrap_or_else(|| Arc::new(Self { is_v68 }));
-        if claim.is_v68 != is_v68 {
-            return Err(Error::device(
-                BACKEND,
-                "the HTP emulator crashes with graphs for V68 and for later chips loaded together; \
-                 close the other sessions first, or compile all for one `soc_model`",
-            ));
-        }
-        *current = Arc::downgrade(&claim);
-        Ok(claim)
-    }
 }

@@ -4,6 +4,7 @@ mod binary;
 mod compiler;
 mod describe;
 mod driver;
+mod emulator;
 mod executable;
 mod handles;
 mod lower;

@@ -82,9 +82,6 @@ const CHIPS: &str = "\
 /// The first with an HTP.
 const FIRST_CHIP: u32 = 30;
 
-/// The chips whose HTP is a V68.
-pub const V68_CHIPS: [u32; 2] = [30, 35];
-
 pub fn error_name(code: i64) -> &'static str {
     ERRORS.iter().find(|row| row.0 == code).map_or("unknown", |row| row.1)
 }

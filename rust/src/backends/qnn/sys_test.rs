@@ -66,7 +66,26 @@ fn structs_match_the_headers() {
         pair.scale = "scale", pair.offset = "offset");
     same_layout!(abi, NarrowAxisScaleOffset, "Qnn_BwAxisScaleOffset_t" + 0;
         axis = "axis", count = "numElements", scales = "scales", offsets = "offsets");
+    same_layout!(abi, Operation, "Qnn_OpConfigV1_t" + 0;
+        package = "packageName", type_name = "typeName", parameter_count = "numOfParams",
+        parameters = "params", input_count = "numOfInputs", inputs = "inputTensors",
+        output_count = "numOfOutputs", outputs = "outputTensors");
+    same_layout!(abi, Parameter, "Qnn_Param_t" + 0; name = "name", value = "tensorParam");
+    same_layout!(abi, Scalar, "Qnn_Scalar_t" + 0; bits = "uint64Value");
+    same_layout!(abi, HtpContextConfig, "QnnHtpContext_CustomConfig_t" + 0;
+        value = "weightSharingEnabled");
+    same_layout!(abi, Infrastructure, "QnnHtpDevice_PerfInfrastructure_t" + 8;
+        createPowerConfigId = "createPowerConfigId", destroyPowerConfigId = "destroyPowerConfigId",
+        setPowerConfig = "setPowerConfig");
+    same_layout!(abi, PowerConfig, "QnnHtpPerfInfrastructure_DcvsV3_t" + 4;
+        id = "contextId", scaling = "setDcvsEnable", mode = "powerMode",
+        sleep_latency = "setSleepLatency", sleep_disabled = "setSleepDisable",
+        bus = "setBusParams", core = "setCoreParams");
     for (name, size) in [
+        ("Qnn_OpConfig_t", size_of::<OpConfig>()),
+        ("Qnn_Param_t", size_of::<Parameter>()),
+        ("QnnHtpContext_CustomConfig_t", size_of::<HtpContextConfig>()),
+        ("QnnHtpPerfInfrastructure_PowerConfig_t", size_of::<PowerConfig>()),
         ("Qnn_Tensor_t", size_of::<Tensor>()),
         ("QnnSystemContext_GraphInfo_t", size_of::<Versioned<GraphInfo>>()),
         ("QnnDevice_HardwareDeviceInfo_t", size_of::<Versioned<HardwareDevice>>()),
@@ -86,7 +105,9 @@ fn function_slots_match_the_headers() {
     }
     same_slots!(Functions, "QnnInterface"; backendCreate, backendGetBuildId, backendFree,
         contextCreateFromBinary, contextFree, graphRetrieve, graphExecute, logCreate, logFree,
-        deviceGetPlatformInfo, deviceFreePlatformInfo, deviceCreate);
+        deviceGetPlatformInfo, deviceFreePlatformInfo, deviceCreate, deviceFree,
+        deviceGetInfrastructure, backendValidateOpConfig, contextCreate, contextGetBinarySize,
+        contextGetBinary, graphCreate, graphAddNode, graphFinalize, tensorCreateGraphTensor);
     same_slots!(SystemFunctions, "QnnSystemInterface"; systemContextCreate,
         systemContextGetBinaryInfo, systemContextFree);
 }
@@ -113,6 +134,9 @@ fn constants_match_the_headers() {
             "{name}"
         );
         assert_eq!(is_fixed_point(value), name.contains("FIXED_POINT"), "{name}");
+        if let Some(dtype) = dtype_of(value) {
+            assert_eq!(data_type_of(dtype, is_fixed_point(value)), value, "{name}");
+        }
     }
     for (name, value) in
         members("Qnn_SocModel_t").into_iter().filter(|row| (30..88).contains(&row.1))

@@ -4,7 +4,9 @@ mod activations;
 mod domains;
 mod fusion;
 mod layout;
+mod quantization;
 
 pub use domains::{Domain, LARGEST_FLOAT, domains};
 pub use fusion::fuse;
 pub use layout::cancel_transposes;
+pub use quantization::quantize_early;

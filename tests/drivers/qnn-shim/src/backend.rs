@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 use crate::control::{count_handle, numbers};
 use crate::{Pointer, Provider, Status, intercept, member, real_backend};
 
-const HEADER_WORDS: usize = 5;
-const SLOTS: usize = 71;
+pub const HEADER_WORDS: usize = 5;
+const SLOTS: usize = 82;
+const TENSOR_SIZE: usize = 144;
 
 type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, Pointer);
 static LOG: OnceLock<LogCallback> = OnceLock::new();
@@ -24,7 +25,7 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
     list: *mut *const *const usize,
     count: *mut u32,
 ) -> Status {
-    let provider =
+    let mut provider =
         Provider::copy(&real_backend(), "QnnInterface_getProviders", HEADER_WORDS + SLOTS);
     for (name, offset) in [("backend_id", 0), ("api_minor", 20)] {
         if let claimed @ 1.. = numbers().get(name) {
@@ -39,13 +40,10 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
     intercept!(provider[HEADER_WORDS + 13] = contextCreateFromBinary(
         backend: Pointer, device: Pointer, config: Pointer, binary: Pointer, size: u64,
         out: *mut usize, profile: Pointer
-    ) |forward| {
-        let status = forward();
-        if status == 0 {
-            numbers().set(&format!("handle.live.{}", *out), 1);
-        }
-        count_handle("context", 1, status)
-    });
+    ) |forward| adopt_context(forward(), *out));
+    intercept!(provider[HEADER_WORDS + 9] = contextCreate(
+        backend: Pointer, device: Pointer, config: Pointer, out: *mut usize
+    ) |forward| adopt_context(forward(), *out));
     intercept!(provider[HEADER_WORDS + 14] = contextFree(context: usize, profile: Pointer) |forward| {
         numbers().set(&format!("handle.live.{context}"), 0);
         let running = numbers().get(&format!("handle.running.{context}"));
@@ -62,7 +60,9 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
         profile: Pointer, signal: Pointer
     ) |forward| {
         let (data, size) = (*member::<*const u32>(inputs, 104), *member::<u32>(inputs, 112));
-        execute(graph, if size >= 4 { data.read_unaligned() } else { 0 }, forward)
+        let status = execute(graph, if size >= 4 { data.read_unaligned() } else { 0 }, forward);
+        corrupt(outputs.byte_add((output_count as usize - 1) * TENSOR_SIZE));
+        status
     });
     intercept!(provider[HEADER_WORDS + 25] = logCreate(callback: LogCallback, level: u32, out: Pointer) |forward| {
         LOG.get_or_init(|| callback);
@@ -70,8 +70,43 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
     });
     intercept!(provider[HEADER_WORDS + 27] = logFree(log: Pointer) |forward| count_handle("log", -1, forward()));
     intercept!(provider[HEADER_WORDS + 40] = deviceCreate(log: Pointer, config: Pointer, out: Pointer) |forward| forward());
+    intercept!(provider[HEADER_WORDS + 4] = backendGetBuildId(out: *mut *const c_char) |forward| {
+        let status = forward();
+        if numbers().get("other_sdk") != 0 {
+            *out = c"v9.9.9.other".as_ptr();
+        }
+        status
+    });
+    crate::compiler::watch(&mut provider);
+    crate::power::watch(&mut provider);
     // SAFETY: by the contract of `getProviders`.
     unsafe { provider.offer(list, count) }
+}
+
+fn adopt_context(status: Status, context: usize) -> Status {
+    if status == 0 {
+        numbers().set(&format!("handle.live.{context}"), 1);
+    }
+    count_handle("context", 1, status)
+}
+
+/// # Safety
+/// `tensor` must have a client buffer.
+unsafe fn corrupt(tensor: Pointer) {
+    // SAFETY: by the contract above.
+    let bytes = unsafe {
+        std::slice::from_raw_parts_mut(
+            *member::<*mut u8>(tensor, 104),
+            *member::<u32>(tensor, 112) as usize,
+        )
+    };
+    match numbers().get("corrupt") {
+        1 => bytes.fill(0),
+        2 => bytes[..4].copy_from_slice(&f32::NAN.to_ne_bytes()),
+        3 => bytes[..4].copy_from_slice(&f32::INFINITY.to_ne_bytes()),
+        4 => bytes.rotate_left(12),
+        _ => {}
+    }
 }
 
 fn execute(graph: usize, first_word: u32, forward: impl FnOnce() -> Status) -> Status {

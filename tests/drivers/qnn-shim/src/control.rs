@@ -8,11 +8,17 @@
 //! | `info_version` | Binary and graph info are given in version 1 or 2 |
 //! | `per_axis` | Each graph's first input gets per-axis quantization in this encoding, 1 or 3 |
 //! | `backend_id`, `api_minor` | What the provider claims to be |
+//! | `other_sdk` | It claims another build id |
+//! | `corrupt` | The last output is 1: zeroed, 2: given a NaN, 3: given an infinity, 4: shifted |
+//! | `unfinished.T` | A graph with a node of type `T` fails to finalize, and the log names the node |
+//! | `tanh_for.T` | A node of type `T` is compiled as a tanh |
 //!
 //! | Get | Meaning |
 //! |---|---|
 //! | `calls.F`, `inside.F`, `peak.F` | Calls in all, now, and the most at once |
 //! | `live.context`, `live.system`, `live.backend`, `live.log` | Handles not yet freed |
+//! | `nodes.T` | Nodes of type `T` that were added to graphs |
+//! | `live.vote`, `corner` | Power votes not yet withdrawn, and the voltage that the last asked for |
 //! | `seen.N` | The first four bytes of the first input of execution N, read after any hold |
 //! | `violations` | Frees of a context that is running, and runs of a freed one |
 

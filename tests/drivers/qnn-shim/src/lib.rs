@@ -5,7 +5,9 @@
 //! `control`. Offsets are taken from Qualcomm's headers, not from the declarations under test.
 
 mod backend;
+mod compiler;
 mod control;
+mod power;
 mod system;
 
 use std::ffi::c_void;
@@ -41,7 +43,7 @@ fn real_backend() -> PathBuf {
 }
 
 /// Puts a function in word `$word` of a provider that goes through `control::intercept`. In
-/// `$body`, `$forward()` calls the real one.
+/// `$body`, `$forward()` calls the real one, which `REAL` holds.
 macro_rules! intercept {
     ($provider:ident[$word:expr] = $name:ident($($argument:ident: $type:ty),*) |$forward:ident| $body:expr) => {{
         type Function = unsafe extern "C" fn($($type),*) -> Status;

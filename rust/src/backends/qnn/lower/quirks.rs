@@ -1,8 +1,11 @@
 //! Operators that the HTP lacks, limits or gets wrong, and what runs in their place.
 
+use std::collections::HashSet;
+
+use super::Validate;
 use super::borders::{pad, pool};
 use super::ranks::MAX_RANK;
-use crate::graph::{Binary, Op, Refusable, Term, Unary, Value};
+use crate::graph::{Binary, Graph, Node, Op, Refusable, Term, Unary, Value};
 use crate::tensor::DType;
 
 /// The matrix for a longer running sum would take more than 8 MB.
@@ -36,7 +39,10 @@ pub fn emit<'b>(
         }
         Op::Clip { min, max } => clip(x, min, max, output),
         Op::Conv { ref window, groups: 2.. }
-            if input.shape[0] > 1 && window.size == [1, 1] && window.strides != [1, 1] && inputs[1].shape()[2] == 1 =>
+            if input.shape[0] > 1
+                && window.size == [1, 1]
+                && window.strides != [1, 1]
+                && inputs[1].shape()[2] == 1 =>
         {
             return Err("the driver is wrong for a strided depthwise kernel of 1 on a batch".into());
         }
@@ -92,14 +98,42 @@ fn clip<'b>(x: Term<'b>, min: f32, max: f32, output: &Value) -> Term<'b> {
     let slack = input.quantization.as_ref().map_or(0.0, |stored| f64::from(stored.scales[0]) / 2.0);
     let (least, most) = input.real_range().unwrap_or((f64::NEG_INFINITY, f64::INFINITY));
     let max = if most - slack < max.into() { f32::INFINITY } else { max };
-        if least + slack > min.into() && max.is_infinite() {
+    if least + slack > min.into() && max.is_infinite() {
         return x.convert(output);
     }
-    let is_sound = if max.is_finite() { input.dtype != DType::U16 } else { min == 0.0 || !input.is_quantized() };
+    let is_sound = if max.is_finite() {
+        input.dtype != DType::U16
+    } else {
+        min == 0.0 || !input.is_quantized()
+    };
     match is_sound {
         true => x.builder.node(Op::Clip { min, max }, &[x], output.clone()),
         false => x.cast(DType::F32).clip(min, max).convert(output),
     }
+}
+
+/// The driver drops a `Quantize` together with the `Dequantize` behind it, and with them the
+/// saturation that a model may rely on, as on a ReLU.
+pub fn keep_saturation(mut graph: Graph, validate: Validate) -> Graph {
+    let mut was_float = HashSet::new();
+    for mut node in std::mem::take(&mut graph.nodes) {
+        let (input, output) = (&graph.values[node.inputs[0]], &graph.values[node.output]);
+        let (converts, follows) = (node.op == Op::Convert, was_float.contains(&node.inputs[0]));
+        let mut clip = None;
+        if output.is_quantized()
+            && ((converts && input.dtype.is_float()) || (follows && (converts || node.op.moves())))
+        {
+            was_float.insert(node.output);
+        } else if let Some((least, most)) = input.real_range().filter(|_| converts && follows) {
+            let op = Op::Clip { min: least as f32, max: most as f32 };
+            let unclipped = Node { op, inputs: vec![graph.values.len()], ..node };
+            graph.values.push(output.clone());
+            clip = Some(unclipped).filter(|clip| validate(&graph.values, clip).is_ok());
+        }
+        node.output = clip.as_ref().map_or(node.output, |clip| clip.inputs[0]);
+        graph.nodes.extend([node].into_iter().chain(clip));
+    }
+    graph
 }
 
 /// Within 4e-4, which is float16's precision.

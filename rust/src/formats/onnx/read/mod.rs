@@ -202,7 +202,7 @@ impl<'m> Reader<'m> {
             tail.push(index);
             match &*reader.op_type {
                 "QuantizeLinear" => return tail,
-                "Relu" | "Clip" => node = reader,
+                "Relu" | "Clip" | "LeakyRelu" => node = reader,
                 _ => break,
             }
         }
