@@ -9,6 +9,8 @@ import hypothesis
 import pytest
 
 import npuasync
+from npuasync import _libraries
+from npuasync._libraries import Host
 
 from support import onnx_models, oracles
 from support.shim import Shim, until_sync
@@ -35,6 +37,13 @@ LOOPS = {
 @pytest.fixture(params=LOOPS.values(), ids=LOOPS)
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache") / "npuasync"
+    monkeypatch.setenv("NPUASYNC_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -78,8 +87,21 @@ def shim(shim_library, monkeypatch):
     shim.reset()
     if shim["live.context"]:
         gc.collect()
-    until_sync(lambda: shim["live.context"] == shim["live.system"] == 0)
+    until_sync(lambda: shim["live.context"] == shim["live.system"] == shim["live.vote"] == 0)
     assert violations == shim["violations"] == 0
+
+
+@pytest.fixture
+def new_shim(shim_library, tmp_path, monkeypatch):
+    """A copy of the shim that has not been started yet."""
+
+    def name(file="libQnnHtp.so", on_arm=False):
+        shutil.copy(shim_library, tmp_path / file)
+        monkeypatch.setenv("NPUASYNC_QNN_LIBRARY", str(tmp_path / file))
+        monkeypatch.setattr(_libraries.Host, "current", lambda: Host("linux", on_arm))
+        return Shim(tmp_path / file)
+
+    return name
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import pytest
 from npuasync._cli import main
 
 from support import oracles, tflite_models
-from support.checks import assert_same
-from support.onnx_models import encoded, node, value
+from support.checks import assert_like_onnx_runtime, assert_same, on_qnn
+from support.onnx_models import encoded, model, node, value
 
 
 @pytest.fixture
@@ -88,3 +88,71 @@ def test_errors_are_one_line(cli, arguments, message):
     status, _, error = cli("run", *arguments)
     assert (status, error.count("\n")) == (1, 1)
     assert message in error
+
+
+def test_run_reports_the_placement_and_warns_of_a_fallback(cli, emulator):
+    Path("asinh").write_bytes(
+        encoded([node("Asinh", ["x"], ["y"])], [value("x", [1])], [value("y", [1])])
+    )
+    status, output, error = cli("run", "asinh", "--device", "qnn", "--json")
+    assert (status, json.loads(output)["placement"][0]["device"]) == (0, "cpu")
+    assert error.startswith("npuasync: warning: 1 of 1 nodes run on the CPU")
+    assert cli("run", "asinh", "--device", "qnn", "--no-fallback")[0] == 1
+    assert cli("compile", "asinh", "--context-binary", "-o", "out")[0] == 1
+    assert not Path("out").exists()
+
+
+def test_compile_writes_a_file_for_a_named_chip(cli, emulator, mlp_bytes):
+    np.save("x.npy", x := np.ones((4, 64), "f"))
+    shapes = ["--shape", "x=1x64", "--shape", "x=4x64"]
+    status, output, _ = cli(
+        "compile", "mlp.onnx", "--soc-model", 57, *shapes, "--input", "x.npy", "-o", "out"
+    )
+    assert (status, "check: passed on the sample" in output) == (0, True)
+    with on_qnn(Path("out"), cache=False) as session:
+        assert_like_onnx_runtime(session, mlp_bytes, {"x": x})
+        assert session.cache_state == "hit"
+
+
+def test_compile_writes_a_context_binary_that_onnx_runtime_runs(cli, emulator, mlp_bytes):
+    output = cli(
+        "compile", "mlp.onnx", "--shape", "x=2x64", "--context-binary", "-o", "out.bin", "--json"
+    )[1]
+    assert json.loads(output)["bytes"] == Path("out.bin").stat().st_size
+    attributes = {
+        "ep_cache_context": Path("out.bin").read_bytes(),
+        "source": "QNNExecutionProvider",
+    }
+    context = node(
+        "EPContext", ["x"], ["y"], "model", domain="com.microsoft", embed_mode=1, **attributes
+    )
+    wrapped = model([context], [value("x", [2, 64])], [value("y", [2, 10])])
+    wrapped.opset_import.add(domain="com.microsoft", version=1)
+    inputs = {"x": np.ones((2, 64), "f")}
+    expected = oracles.run_session(oracles.qnn_session(wrapped.SerializeToString()), inputs)
+    assert_same(expected, oracles.run_onnx(mlp_bytes, inputs), 0.01)
+    with on_qnn(Path("out.bin")) as session:
+        assert_same(session.run_sync(inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "out"], "needs --shape: 'x' ('rows', 64)"),
+        (["-o", "mlp.onnx"], "would replace the model"),
+        (["-o", "out", "--shape", "x=1x65"], "(1, 65)"),
+        (["-o", "out", "--soc-model", "0"], "soc_model must be from 1"),
+    ],
+)
+def test_compile_refuses(cli, emulator, arguments, message):
+    status, _, error = cli("compile", "mlp.onnx", *arguments)
+    assert (status, message in error, Path("out").exists()) == (1, True, False)
+
+
+def test_verify_fails_with_the_device(cli, shim):
+    assert cli("verify", "mlp.onnx", "--shape", "x=2x64")[0] == 0
+    shim["tanh_for.Relu"] = 1
+    status, output, _ = cli("verify", "mlp.onnx", "--json")
+    report = json.loads(output)
+    assert (status, report["ok"], report["first_divergence"]["op"]) == (1, False, "Relu")
+    assert report["outputs"][0]["error"] > 0.1

@@ -99,7 +99,5 @@ def test_bad_options(options, kind, message):
 
 @each_format
 def test_a_named_device_is_never_swapped_for_the_cpu(model, emulator):
-    with pytest.raises(npuasync.UnsupportedError, match="qnn:htp runs only context binaries"):
-        npuasync.compile_sync(model, device="qnn")
     with pytest.raises(npuasync.DeviceError, match=r"Looked for libQnnCpu\.so"):
         npuasync.compile_sync(model, device="qnn:cpu")

@@ -1,17 +1,13 @@
 """Where libraries are looked for, also on hosts that these tests can only pose as."""
 
 import os
-import shutil
 import sys
 
 import pytest
 
 import npuasync
-from npuasync import _libraries
 from npuasync._devices import survey
 from npuasync._libraries import Host, prepare_libraries
-
-from support.shim import Shim
 
 
 @pytest.fixture
@@ -111,19 +107,6 @@ def test_a_library_of_another_kind_is_refused(monkeypatch, shim_library, mlp_byt
     monkeypatch.setenv("NPUASYNC_ORT_LIBRARY", str(shim_library))
     with pytest.raises(npuasync.DeviceError, match="has no function OrtGetApiBase"):
         npuasync.compile_sync(mlp_bytes)
-
-
-@pytest.fixture
-def new_shim(shim_library, tmp_path, monkeypatch):
-    """A copy of the shim that has not been started yet."""
-
-    def name(file="libQnnHtp.so", on_arm=False):
-        shutil.copy(shim_library, tmp_path / file)
-        monkeypatch.setenv("NPUASYNC_QNN_LIBRARY", str(tmp_path / file))
-        monkeypatch.setattr(_libraries.Host, "current", lambda: Host("linux", on_arm))
-        return Shim(tmp_path / file)
-
-    return name
 
 
 def test_on_arm_the_chip_is_read_from_the_driver(new_shim):

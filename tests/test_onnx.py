@@ -151,7 +151,7 @@ def test_telemetry_is_off_before_the_engine_is_opened(monkeypatch):
         raise LookupError(getenv(b"ORT_DISABLE_TELEMETRY"))
 
     for entry, call in (
-        ("compile", lambda: npuasync.compile_sync(b"")),
+        ("open", lambda: npuasync.compile_sync(b"")),
         ("discover", npuasync.devices_sync),
     ):
         monkeypatch.setattr(npuasync._core, entry, instead_of_opening)

@@ -1,56 +1,28 @@
 """Real models give what their reference engine gives."""
 
-import json
-
 import numpy as np
 import pytest
-from PIL import Image
-from sklearn.datasets import load_sample_images
-from tokenizers import Tokenizer
 
 import npuasync
 
-from support import oracles
-from support.checks import assert_same
+from support import oracles, public_models
+from support.checks import assert_like_onnx_runtime, assert_same, minilm_path, on_qnn
 
-INDEX = oracles.SHARED / "models" / "index.json"
-ABSENT = pytest.param(None, marks=pytest.mark.skip(f"{INDEX} is absent"))
-ENTRIES = json.loads(INDEX.read_text()) if INDEX.exists() else []
-
-
-def from_photograph(photograph, dtype, shape):
-    """The picture itself for an image input, and a strip of its pixels for any other."""
-    image = Image.fromarray(photograph)
-    if len(shape) == 4 and shape[3] == 3:
-        pixels = np.asarray(image.resize(shape[2:0:-1]))[None]
-    elif len(shape) == 4 and shape[1] == 3:
-        pixels = np.asarray(image.resize(shape[3:1:-1])).transpose(2, 0, 1)[None]
-    else:
-        pixels = np.resize(photograph[200:], shape)
-    return {"uint8": pixels, "int8": (pixels ^ 128).view("int8")}.get(
-        dtype, pixels / np.float32(255)
-    )
+ABSENT = pytest.param(None, marks=pytest.mark.skip(f"{public_models.INDEX} is absent"))
+ENTRIES = [pytest.param(entry, id=name) for name, entry in public_models.ENTRIES.items()]
 
 
 @pytest.mark.parametrize("threads", [1, None])
-@pytest.mark.parametrize("entry", [pytest.param(e, id=e["file"]) for e in ENTRIES] or [ABSENT])
+@pytest.mark.parametrize("entry", ENTRIES or [ABSENT])
 def test_a_public_model_matches_its_engine(entry, threads):
-    path = INDEX.with_name(entry["file"])
-    reference = {"onnx": oracles.run_onnx, "tflite": oracles.run_tflite}[entry["format"]]
-    with npuasync.compile_sync(path, threads=threads) as session:
-        requests = [
-            {
-                spec.name: from_photograph(photograph, known["dtype"], known["shape"])
-                for spec, known in zip(session.inputs, entry["inputs"], strict=True)
-            }
-            for photograph in load_sample_images().images
-        ]
+    with npuasync.compile_sync(public_models.path_of(entry), threads=threads) as session:
+        requests = public_models.photograph_requests(entry, [it.name for it in session.inputs])
         if session.inputs[0].shape[0] != 1:
             (name,) = requests[0]
             requests.append({name: np.concatenate([request[name] for request in requests])})
             empty = session.run_sync(requests[0][name][:0])
             assert [len(array) for array in empty.values()] == [0] * len(session.outputs)
-        expected = [reference(path, inputs) for inputs in requests]
+        expected = [public_models.run_engine(entry, inputs) for inputs in requests]
         alone = [session.run_sync(inputs) for inputs in requests]
         together = [future.result() for future in [session.submit(r) for r in requests * 2]]
     for outputs, wanted in zip(alone + together, expected * 3, strict=True):
@@ -64,17 +36,65 @@ def test_a_public_model_matches_its_engine(entry, threads):
 
 @pytest.mark.asyncio
 async def test_minilm_matches_onnx_runtime():
-    try:
-        path, vocabulary = oracles.minilm_file(), oracles.minilm_file("tokenizer.json")
-    except OSError as error:
-        pytest.skip(f"all-MiniLM-L6-v2 cannot be downloaded: {error}")
-    tokenizer = Tokenizer.from_file(str(vocabulary)).compile()
+    path = minilm_path()
     reference = oracles.onnx_session(path)
-    sentences = ["A cat sleeps.", "The harbour froze over in January, for the first time in years."]
     async with await npuasync.compile(path) as session:
-        for sentence in sentences:
-            ids = np.array([[token for token in tokenizer.encode(sentence).ids if token]] * 2)
-            inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        for sentence in public_models.SENTENCES:
+            inputs = public_models.minilm_request(sentence, rows=2)
             assert_same(await session.run(inputs), oracles.run_session(reference, inputs), 1e-5)
         empty = await session.run({name: array[:0] for name, array in inputs.items()})
-        assert empty["last_hidden_state"].shape == (0, ids.shape[1], 384)
+        assert empty["last_hidden_state"].shape == (0, inputs["input_ids"].shape[1], 384)
+
+
+WHOLLY_ON_THE_DEVICE = ("onnx", "resnet8", "kws", "vww", "mobilenet_v1", "deeplab", "face")
+# A choice among boxes or positions turns one step of rounding into a jump, as it does between
+# LiteRT's own two sets of kernels. Those are the yardstick for these.
+UNSTEADY = ("deeplab", "movenet", "traffic")
+
+
+@pytest.mark.filterwarnings("ignore::npuasync.FallbackWarning")
+@pytest.mark.parametrize("entry", ENTRIES or [ABSENT])
+def test_a_public_model_on_the_npu(entry, emulator):
+    name, path = entry["file"], public_models.path_of(entry)
+    with npuasync.compile_sync(path) as session:
+        requests = public_models.photograph_requests(entry, [it.name for it in session.inputs])
+    shapes = {name: array.shape for name, array in requests[0].items()}
+    is_whole = any(word in name for word in WHOLLY_ON_THE_DEVICE)
+    with on_qnn(path, shapes=shapes, fallback=not is_whole) as session:
+        answers = [session.run_sync(inputs) for inputs in requests]
+    on_cpu = [node.op for part in session.placement if part.device == "cpu" for node in part.nodes]
+    assert [op for op in on_cpu if "CONV" in op] == []
+    assert session.placement.check.startswith("passed")
+
+    expected = [public_models.run_engine(entry, inputs) for inputs in requests]
+    rivals = []
+    if name.startswith("retinaface"):
+        rivals = [oracles.run_session(oracles.qnn_session(path), inputs) for inputs in requests]
+    elif name.startswith(UNSTEADY):
+        rivals = [oracles.run_tflite(path, inputs, xnnpack=False) for inputs in requests]
+    for spec in session.outputs:
+        ours, theirs = (
+            [
+                oracles.error_of(a[spec.name], e[spec.name], spec.quantization)
+                for a, e in zip(side, expected, strict=False)
+            ]
+            for side in (answers, rivals)
+        )
+        tolerance = (
+            0.1 if any(word in name for word in ("int8", "qdq")) and spec.dtype != "int64" else 0.03
+        )
+        slack = 2 if name.startswith(UNSTEADY) else 1
+        assert max(ours) <= max(tolerance, slack * max(theirs, default=0)), (
+            spec.name,
+            ours,
+            theirs,
+        )
+
+
+def test_minilm_on_the_npu(emulator):
+    path, lengths = minilm_path(), (32, 128)
+    with on_qnn(path, shapes=[{"input_ids": (1, length)} for length in lengths]) as session:
+        for length, sentence in zip(lengths, public_models.SENTENCES, strict=True):
+            assert_like_onnx_runtime(
+                session, path, public_models.minilm_request(sentence, length), 0.03
+            )

@@ -236,4 +236,4 @@ def test_v68_is_not_loaded_beside_a_later_architecture(add_one, tmp_path):
                 session.run_sync(spec.quantize(numpy.ones(spec.shape)))
     """
     output = output_of(script, tmp_path / "v68.onnx", add_one, cwd=Path(__file__).parent)
-    assert output.count("crashes with V68 and later binaries") == 2
+    assert output.count("crashes with graphs for V68 and for later chips") == 2

@@ -3,11 +3,14 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support.oracles import SHARED
+import npuasync
+
+from support import oracles
 
 
 def assert_same(actual, expected, tolerance=0):
@@ -20,11 +23,39 @@ def assert_same(actual, expected, tolerance=0):
             np.testing.assert_array_equal(actual[name], array, err_msg=name, strict=True)
 
 
+def on_qnn(model, **options):
+    """By default wholly."""
+    if not isinstance(model, bytes | Path):
+        model = model.SerializeToString()
+    return npuasync.compile_sync(model, **{"device": "qnn", "fallback": False} | options)
+
+
+def assert_right(session, inputs, expected, tolerance=0.01):
+    outputs = session.run_sync(inputs)
+    assert outputs.keys() == expected.keys()
+    for spec in session.outputs:
+        error = oracles.error_of(outputs[spec.name], expected[spec.name], spec.quantization)
+        assert error <= tolerance, spec.name
+
+
+def assert_like_onnx_runtime(session, model, inputs, tolerance=0.01):
+    encoded = model if isinstance(model, bytes | Path) else model.SerializeToString()
+    assert_right(session, inputs, oracles.run_onnx(encoded, inputs), tolerance)
+
+
 def public_model(name):
-    path = SHARED / "models" / name
+    path = oracles.SHARED / "models" / name
     if not path.exists():
         pytest.skip(f"the public model {path} is absent")
     return path
+
+
+def minilm_path():
+    try:
+        oracles.minilm_file("tokenizer.json")
+        return oracles.minilm_file()
+    except OSError as error:
+        pytest.skip(f"all-MiniLM-L6-v2 cannot be downloaded: {error}")
 
 
 def row(number, width=4):

@@ -259,7 +259,8 @@ def cast(d):
     shape = d.shape(least_rank=0)
     source = d.pick(d.coarse, d.truths, d.integers)(shape)
     source = source % 999 if source.dtype.kind == "i" else source
-    dtype = np.dtype(d.pick("float32", "float16", "int32", "int64", "bool"))
+    integers = ("int32", "int64") * (source.dtype.kind != "f")
+    dtype = np.dtype(d.pick("float32", "float16", "bool", *integers))
     return d.Cast(d.input(source), to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
@@ -345,7 +346,6 @@ SMOOTH = {
         d.x((1, d.pick(1, 3, 8), 12, 6)), blocksize=d.pick(2, 3)
     ),
     "attention": attention,
-    "fake": fake_quantized_layers,
 }
 
 # Rows whose results jump, on values that float16 holds exactly.

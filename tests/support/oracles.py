@@ -27,12 +27,13 @@ def run_onnx(model, inputs):
     return run_session(onnx_session(model), inputs)
 
 
-def run_tflite(model, inputs, signature=None):
+def run_tflite(model, inputs, signature=None, xnnpack=True):
     """On a new interpreter, so from reset state."""
-    from ai_edge_litert.interpreter import Interpreter
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     content = model if isinstance(model, bytes) else Path(model).read_bytes()
-    interpreter = Interpreter(model_content=content)
+    kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
     if interpreter.get_signature_list():
         return interpreter.get_signature_runner(signature)(**inputs)
     details = interpreter.get_input_details()

@@ -122,7 +122,7 @@ impl Program {
         for &id in reads.iter().chain(makes) {
             let (Edge { name, form }, value) = (&self.edges[id], self.value(id));
             return Err(match form {
-                Form::Foreign => format!("{name:?} is of a type that only the CPU has"),
+                Form::Foreign => format!("{name:?} is state, or of a type that only the CPU has"),
                 Form::Varying => format!("the shape of {name:?} is known only at run time"),
                 // An empty constant can stand for an absent operand.
                 Form::Fixed if value.count() == 0 && value.data.is_none() => {

@@ -85,10 +85,11 @@ impl Target {
         let digest = own ^ model.weights_digest(&interface.external_files)?.rotate_left(1);
         let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
         // Shapes that are compiled later must not depend on what becomes of the file.
-        if options.shapes.is_empty() && inputs.iter().any(|spec| spec.fixed_shape().is_none()) {
-            if let Ok(bytes) = model.bytes() {
-                model.content = Content::Bytes(bytes);
-            }
+        if options.shapes.is_empty()
+            && inputs.iter().any(|spec| spec.fixed_shape().is_none())
+            && let Ok(bytes) = model.bytes()
+        {
+            model.content = Content::Bytes(bytes);
         }
         let (soc_model, fallback, cache) =
             (options.soc_model, options.falls_back(), options.cache.clone());

@@ -113,7 +113,10 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         if let Some(plan) = self.plan.get_mut().take() {
-            background::start(move || Ok(drop(plan)));
+            background::start(move || {
+                drop(plan);
+                Ok(())
+            });
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Asks the driver what it takes, and has it compile graphs to a context binary.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
@@ -155,10 +156,10 @@ impl Draft {
         }
         let mut tensors: HashMap<Id, Tensor> = HashMap::new();
         let mut tensor = |id: Id, name: &str, role: u32| -> Result<sys::Tensor> {
-            if !tensors.contains_key(&id) {
+            if let Entry::Vacant(entry) = tensors.entry(id) {
                 let mut tensor = Tensor::new(&graph.values[id], name, role)?;
                 register(&mut tensor.raw)?;
-                tensors.insert(id, tensor);
+                entry.insert(tensor);
             }
             Ok(tensors[&id].raw)
         };

@@ -139,7 +139,7 @@ pub fn keep_saturation(mut graph: Graph, validate: Validate) -> Graph {
 /// Within 4e-4, which is float16's precision.
 fn erf(x: Term) -> Term {
     let x = x.clip(-4.0, 4.0);
-    (x * (x.square() * 0.10279 + 1.12838)).unary(Unary::Tanh)
+    (x * (x.square() * 0.10279 + std::f64::consts::FRAC_2_SQRT_PI)).unary(Unary::Tanh)
 }
 
 /// The driver takes one slope for each channel.

@@ -108,6 +108,10 @@ impl<'m> Reader<'m> {
         self.ids.get(name?.as_str()).copied()
     }
 
+    fn is_output(&self, name: &str) -> bool {
+        self.readers.get(name).is_some_and(|readers| readers.contains(&self.model.nodes.len()))
+    }
+
     /// What the scale and zero point at `slot` and behind it say of the tensor `of`.
     fn quantization(&self, node: &proto::Node, of: Id, slot: usize) -> Option<Quantization> {
         let operand = |slot| self.id(node.input.get(slot)).map(|id| self.program.value(id));
@@ -183,11 +187,11 @@ impl<'m> Reader<'m> {
             return Some(());
         }
         self.adopt(input, quantization).then_some(())?;
-        let is_output = self.readers.get(&node.output[0])?.contains(&self.model.nodes.len());
-        (!is_output).then(|| _ = self.dequantized.insert(output, (input, label(node))))
+        (!self.is_output(&node.output[0]))
+            .then(|| _ = self.dequantized.insert(output, (input, label(node))))
     }
 
-    /// The `QuantizeLinear` that alone reads the node's output, with any clip between them.
+    /// The `QuantizeLinear` that alone reads the node's output, with any activation between them.
     fn quantizing_tail(&self, node: &proto::Node) -> Vec<usize> {
         let next = |node: &proto::Node| {
             let ([output], nodes) = (&node.output[..], &self.model.nodes) else { return None };
@@ -226,6 +230,10 @@ impl<'m> Reader<'m> {
             "QLinearGlobalAveragePool" | "QLinearSigmoid" | "QLinearLeakyRelu" => (&[0], Some(3)),
             _ => (&[], None),
         };
+        // Its caller gets them without a scale, so a step of rounding is a wrong number.
+        if last.op_type == "QLinearMatMul" && last.output.iter().any(|name| self.is_output(name)) {
+            return Err("its integers are an output, and the device may round otherwise".into());
+        }
         for &slot in operands {
             let id = self.id(first.input.get(slot)).ok_or_else(unfit)?;
             let quantization = self.quantization(first, id, slot + 1);

@@ -1,0 +1,167 @@
+"""A device that answers wrongly is found out: at compile, by `verify`, and in each request."""
+
+import numpy as np
+import pytest
+
+import npuasync
+from npuasync import FallbackWarning, InputError, UnsupportedError
+
+from support import onnx_models, tflite_models
+from support.checks import assert_like_onnx_runtime, on_qnn
+from support.onnx_operators import Draw
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+MODEL = onnx_models.mlp(rows=1).SerializeToString()
+INPUTS = {"x": np.random.default_rng(0).normal(size=(1, 64)).astype("f")}
+
+
+@pytest.mark.parametrize(
+    ("corruption", "cause"),
+    [(1, "is all zeros"), (2, "has NaN"), (3, "has NaN or infinite"), (4, r"is \d+% off")],
+)
+def test_a_wrong_device_is_not_used(shim, corruption, cause):
+    shim["corrupt"] = corruption
+    with pytest.warns(FallbackWarning, match=f'failed on generated inputs: "y" {cause}'):
+        session = on_qnn(MODEL, fallback=True)
+    with session:
+        assert_like_onnx_runtime(session, MODEL, INPUTS, 1e-6)
+        assert (session.device, session.placement.check[:6]) == ("cpu", "failed")
+    with pytest.raises(UnsupportedError, match=cause):
+        on_qnn(MODEL)
+    assert shim["calls.graphExecute"] == 1
+
+
+@pytest.mark.parametrize("corruption", [1, 4])
+def test_a_wrong_quantized_result_is_found(shim, corruption):
+    shim["corrupt"] = corruption
+    with pytest.raises(UnsupportedError, match="the check of qnn:htp against the CPU failed"):
+        on_qnn(onnx_models.quantized_conv())
+
+
+def test_a_verdict_holds_for_its_sample(shim):
+    other = {"x": INPUTS["x"] + 1}
+    for sample, checks in ((None, 1), (None, 0), (INPUTS, 1), (INPUTS, 0), (other, 1)):
+        shim.reset()
+        with on_qnn(MODEL, sample=sample) as session:
+            assert ("the sample" if sample else "generated inputs") in session.placement.check
+        assert shim["calls.graphExecute"] == checks + bool(sample)
+
+
+def test_a_sample_shows_an_overflow_that_noise_does_not():
+    d = Draw(0)
+    model = d.model(d.Sqrt(d.Exp(d.input(np.full((2, 8), 14, "f")))))
+    on_qnn(model).close()
+    with pytest.raises(UnsupportedError, match="failed on the sample"):
+        on_qnn(model, sample=d.inputs)
+
+
+def test_a_bad_sample_is_an_input_error():
+    with pytest.raises(InputError, match=r"\(1, 65\)"):
+        on_qnn(MODEL, sample=np.ones((1, 65)))
+
+
+def test_noise_near_zero_passes():
+    d = Draw(0)
+    x = d.x((4, 64))
+    model = d.model([d.Sub(d.Log(d.Exp(x)), x), d.Sigmoid(d.Sub(x, 20.0)), d.Relu(d.Neg(x))])
+    with on_qnn(model) as session:
+        assert session.placement.check.startswith("passed")
+
+
+def embedding():
+    d = Draw(0)
+    return d.model(d.Tanh(d.Gather(d.floats((10, 8)), d.input(np.int64([[0, 9, -10]]))))), d.inputs
+
+
+def test_where_the_cpu_refuses_generated_inputs_the_placement_says_so():
+    d = Draw(0)
+    x = d.Conv(d.x((1, 8, 8, 8)), d.kernel((8, 8, 1, 1)))
+    model = d.model([x, d.Reshape(x, d.input(np.int64([8, 64])))])
+    with pytest.warns(FallbackWarning), on_qnn(model, fallback=True) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+        assert session.placement.check.startswith("not checked on generated inputs")
+
+
+def test_a_precompiled_model_is_not_checked(add_one):
+    with on_qnn(add_one) as session:
+        assert session.placement.check.startswith("not checked")
+
+
+def scaled():
+    d = Draw(0)
+    return d.model(d.Mul(d.x([2]), 100.0))
+
+
+def product_of_integers():
+    d = Draw(0)
+    return d.model(d.Mul(d.input(np.int64([1, 1])), d.input(np.int64([1, 1]))))
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs"),
+    [
+        (scaled(), {"x0": np.float32([1, 1e6])}),
+        (scaled(), {"x0": np.float32([1, 1e3])}),
+        (scaled(), {"x0": np.float32([1, np.nan])}),
+        (product_of_integers(), {"x0": np.int64([2**40, 1]), "x1": np.int64([1, 1])}),
+        (product_of_integers(), {"x0": np.int64([2**20, 1]), "x1": np.int64([2**20, 1])}),
+    ],
+    ids=["large input", "large output", "NaN", "large integer", "large product"],
+)
+def test_values_that_the_device_cannot_hold_go_to_the_cpu(model, inputs):
+    with on_qnn(model) as session, pytest.raises(InputError, match="on the device"):
+        session.run_sync(inputs)
+    with (
+        on_qnn(model, fallback=True) as session,
+        npuasync.compile_sync(model.SerializeToString()) as cpu,
+    ):
+        with pytest.warns(FallbackWarning, match="a request ran on the CPU"):
+            session.run_sync(inputs)
+        np.testing.assert_equal(session.run_sync(inputs), cpu.run_sync(inputs))
+
+
+def test_an_index_out_of_range_is_an_error_as_on_the_cpu():
+    model, inputs = embedding()
+    with on_qnn(model, fallback=True) as session:
+        assert_like_onnx_runtime(session, model, inputs)
+        for index in (10, -11, 2**32):
+            with pytest.raises(InputError, match="out of data bounds"):
+                session.run_sync([[0, 1, index]])
+
+
+@pytest.mark.anyio
+async def test_verify_reports_each_output():
+    report = await npuasync.verify(MODEL, INPUTS, device="qnn")
+    assert (report.ok, report.precision, report.first_divergence) == (True, "float16", None)
+    assert 0 < report.outputs["y"].error < 0.005
+    assert str(report).splitlines()[-1].startswith("y ")
+
+
+def test_verify_names_the_first_node_that_diverges(shim):
+    d = Draw(0)
+    sound = d.Relu(d.MatMul(d.x((4, 16)), d.kernel((16, 16))))
+    spoilt = d.MatMul(wrong := d.Sigmoid(sound), d.kernel((16, 16)))
+    shim["tanh_for.Sigmoid"] = 1
+    report = npuasync.verify_sync(d.model([sound, spoilt]).SerializeToString(), device="qnn")
+    assert [it.ok for it in report.outputs.values()] == [True, False]
+    assert (report.ok, report.first_divergence) == (False, npuasync.Node(wrong, "Sigmoid"))
+    assert str(report).endswith(f"first node that diverges: {wrong} (Sigmoid)")
+
+
+def test_verify_finds_an_overflow():
+    d = Draw(0)
+    model = d.model(d.Mul(large := d.Exp(d.Abs(d.input(np.full((2, 8), 14, "f")))), 2.0))
+    report = npuasync.verify_sync(model.SerializeToString(), d.inputs, device="qnn")
+    assert (report.ok, report.first_divergence.name) == (False, large)
+
+
+@pytest.mark.parametrize("shapes", [None, {"x": (3, 8)}])
+def test_verify_takes_free_shapes_and_tflite(shapes):
+    assert npuasync.verify_sync(tflite_models.dense().encode(), device="qnn", shapes=shapes).ok
+
+
+def test_verify_needs_two_sides(add_one):
+    for model, device in ((MODEL, "cpu"), (add_one, "qnn")):
+        with pytest.raises(UnsupportedError, match="nothing to compare"):
+            npuasync.verify_sync(model, device=device)

@@ -1,0 +1,128 @@
+"""Each operator, wholly on the HTP emulator, gives what its engine gives on the CPU."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import npuasync
+
+from support import node_suite, onnx_operators, oracles, tflite_operators
+from support.checks import assert_right, on_qnn
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+SEEDS = range(3)
+ENGINES = {onnx_operators: oracles.run_onnx, tflite_operators: oracles.run_tflite}
+# What LiteRT has no kernel for.
+MISSING = {
+    "uint8": "ABS BATCH_MATMUL EXP RSQRT SQUARED_DIFFERENCE",
+    "int16": "DEPTH_TO_SPACE HARD_SWISH SPACE_TO_DEPTH SQUARED_DIFFERENCE",
+}
+ROWS = [
+    pytest.param(table, row, storage, id=f"{name}-{storage}")
+    for table in ENGINES
+    for rows, storages in ((table.SMOOTH, table.STORAGES), (table.EXACT, ["float32"]))
+    for name, row in rows.items()
+    for storage in storages
+    if name not in MISSING.get(storage, "").split()
+]
+
+
+def compare(table, row, seed, storage):
+    model, inputs = table.case(row, seed, storage)
+    expected = ENGINES[table](model, inputs)
+    with on_qnn(model, cache=False, sample=inputs) as session:
+        is_exact = all(it.dtype.kind != "f" and not it.quantization for it in session.outputs)
+        assert_right(
+            session, inputs, expected, 0 if is_exact else 0.03 if "float" in storage else 0.06
+        )
+
+
+@pytest.mark.parametrize(("table", "row", "storage"), ROWS)
+def test_an_operator(table, row, storage):
+    for seed in SEEDS:
+        compare(table, row, seed, storage)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_activations_and_joins_between_quantized_layers(seed):
+    compare(onnx_operators, onnx_operators.fake_quantized_layers, seed, "float32")
+
+
+def rectified_by_saturation(d):
+    rounded = d.QuantizeLinear(d.Sin(d.x((4, 8))), 0.01, np.uint8(0))
+    return d.Cos(d.DequantizeLinear(rounded, 0.01, np.uint8(0)))
+
+
+def padded_pool(op, size, pads, stride=1, shape=(1, 32, 16, 16)):
+    return lambda d: getattr(d, op)(d.x(shape), kernel_shape=size, pads=pads, strides=[stride] * 2)
+
+
+def channels_last(d, shape, use):
+    return d.Transpose(use(d.Transpose(d.x(shape), perm=[0, 3, 1, 2])), perm=[0, 2, 3, 1])
+
+
+# Each of these goes wrong if it reaches the driver as it is written.
+QUIRKS = {
+    "Quantize before Dequantize": rectified_by_saturation,
+    "large kernel on an input": lambda d: channels_last(
+        d,
+        (1, 49, 10, 1),
+        lambda x: d.Conv(x, d.kernel((8, 1, 10, 4)), pads=[4, 1, 5, 1], strides=[2, 2]),
+    ),
+    "dilation on few channels": lambda d: d.Relu(
+        d.Conv(d.x((1, 3, 14, 9)), d.kernel((6, 3, 1, 2)), dilations=[2, 2], strides=[2, 2])
+    ),
+    "leading pad of a maximum": padded_pool("MaxPool", [2, 2], [1, 1, 1, 1], stride=2),
+    "uneven pads of a maximum": padded_pool("MaxPool", [3, 3], [1, 0, 1, 1]),
+    "pads of an average": padded_pool("AveragePool", [2, 2], [0, 0, 1, 1]),
+    "average over a batch": padded_pool("AveragePool", [2, 1], [0] * 4, shape=(2, 1, 15, 7)),
+    "pad before a maximum": lambda d: d.MaxPool(
+        d.Pad(d.input(-abs(d.floats((1, 3, 8, 8)))), [0, 0, 1, 0, 0, 0, 1, 1]), kernel_shape=[3, 3]
+    ),
+    "pad at the end of the last axis": lambda d: d.Pad(d.x((3, 5, 2)), [1, 0, 0, 1, 2, 1]),
+    "edge pad": lambda d: d.Pad(d.x((1, 2)), [0, 1, 0, 0], mode="edge"),
+    "softmax of one": lambda d: d.Softmax(d.x((3, 1))),
+    "softmax at rank 5": lambda d: d.Softmax(d.x((2, 3, 5, 2, 3)), axis=1),
+    "gather on the last axis": lambda d: d.Gather(d.x((33, 5, 33)), [[18, 24, 8]], axis=2),
+    "RMS norm on a batch": lambda d: (
+        vars(d).update(opset=23) or d.RMSNormalization(d.x((8, 33, 1, 33)), d.floats([33]))
+    ),
+}
+
+
+@pytest.mark.parametrize("storage", ["float32", "uint8"])
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_a_quirk_of_the_driver(quirk, storage):
+    compare(onnx_operators, QUIRKS[quirk], 0, storage)
+
+
+@pytest.mark.parametrize("storage", ["int8", "int16"])
+def test_a_clip_at_the_top_of_a_quantized_range(storage):
+    def row(d):
+        fields = {"padding": 1, "strideH": 1, "strideW": 1, "filterHeight": 3, "filterWidth": 3}
+        d.AVERAGE_POOL_2D(
+            d.input(d.floats((1, 9, 9, 8)) + 1),
+            options="Pool2D",
+            fusedActivationFunction=3,
+            **fields,
+        )
+
+    compare(tflite_operators, row, 0, storage)
+
+
+def test_onnx_node_suite():
+    outcomes = collections.defaultdict(list)
+    for case in node_suite.cases():
+        try:
+            session = on_qnn(case.model, cache=False)
+        except npuasync.UnsupportedError as error:
+            outcomes["caught" if "the check of" in str(error) else "refused"].append(case.name)
+            continue
+        with session:
+            is_right = case.is_answered_by(session.run_sync(case.inputs))
+        outcomes["right" if is_right else "wrong"].append(case.name)
+    print({outcome: len(names) for outcome, names in outcomes.items()})
+    assert outcomes["wrong"] == outcomes["caught"] == []
+    assert len(outcomes["right"]) >= 700

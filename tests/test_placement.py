@@ -1,0 +1,241 @@
+"""What the device cannot run goes to the CPU, and the caller is told."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import npuasync
+from npuasync import FallbackWarning, Qnn, UnsupportedError
+
+from support import onnx_models, oracles, tflite_models
+from support.checks import assert_like_onnx_runtime, assert_right, on_qnn, output_of
+from support.onnx_models import node, value
+from support.onnx_operators import Draw
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+IMAGE = (1, 8, 16, 16)
+
+
+def conv(d, x):
+    return d.Conv(x, d.kernel((8, 8, 3, 3)), pads=[1] * 4)
+
+
+def partly_on_qnn(model, match=None, **options):
+    with pytest.warns(FallbackWarning, match=match) as warned:
+        session = on_qnn(model, fallback=True, **options)
+    assert len(warned) == 1
+    return session
+
+
+def layout(session):
+    return [(it.device, *(node.op for node in it.nodes)) for it in session.placement]
+
+
+def test_branches_share_partitions():
+    d = Draw(0)
+    x = d.x(IMAGE)
+    model = d.model(d.Sum(*(conv(d, d.Asinh(conv(d, x))) for _ in range(3))))
+    with partly_on_qnn(model, r"3 of 10 nodes run on the CPU") as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert layout(session) == [
+        ("qnn:htp", *["Conv"] * 3),
+        ("cpu", *["Asinh"] * 3),
+        ("qnn:htp", *["Conv"] * 3, "Sum"),
+    ]
+    assert session.device == "qnn:htp"
+    assert all("no translation" in node.reason for node in session.placement[1].nodes)
+    assert {node.reason for node in session.placement[0].nodes} == {None}
+    assert str(session.placement).splitlines()[:3] == [
+        "#  device   nodes  operators",
+        "1  qnn:htp  3      Conv 3",
+        "2  cpu      3      Asinh 3",
+    ]
+
+
+def test_a_small_island_stays_on_the_cpu():
+    d = Draw(0)
+    model = d.model(d.Asinh(d.Relu(d.Asinh(conv(d, d.x(IMAGE))))))
+    with partly_on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert layout(session) == [("qnn:htp", "Conv"), ("cpu", "Asinh", "Relu", "Asinh")]
+    assert "too little work" in session.placement[1].nodes[1].reason
+
+
+def test_without_fallback_every_node_is_listed_with_its_reason():
+    d = Draw(0)
+    x = conv(d, d.x(IMAGE))
+    with pytest.raises(UnsupportedError) as raised:
+        on_qnn(d.model([d.Asinh(x), d.Cast(x, to=7), d.NonZero(x)]))
+    for line in (
+        '"Asinh1_0" (Asinh): npuasync has no translation',
+        '"Cast2_0" (Cast): the device would round the number to float16 first',
+        '"NonZero3_0" (NonZero): the shape of "NonZero3_0" is known only at run time',
+    ):
+        assert line in str(raised.value)
+    assert "Conv" not in str(raised.value)
+
+
+def test_a_model_with_nothing_for_the_device_says_that_it_runs_on_the_cpu():
+    d = Draw(0)
+    model = d.model(d.Asinh(d.x(IMAGE)))
+    with partly_on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs, 0)
+    assert (session.device, session.placement.check) == ("cpu", None)
+
+
+def test_the_cpu_is_placed_too(mlp):
+    assert layout(mlp) == [("cpu", "Gemm", "Relu", "Gemm")]
+    assert (mlp.placement[0].nodes[0].reason, mlp.cache_state) == ("this machine has no NPU", "off")
+
+
+def test_scalars_and_outputs_that_are_inputs_or_constants():
+    d = Draw(0)
+    x, scale = d.x(IMAGE), d.input(np.float32(3))
+    scaled = d.Mul(conv(d, x), scale)
+    made = [
+        d.ReduceMax(scaled, keepdims=0),
+        d.Identity(scale),
+        d.Shape(x),
+        d.Identity(scaled),
+        scaled,
+    ]
+    model = d.model(made)
+    model.graph.output.append(model.graph.input[0])
+    with on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_bodies_that_read_outer_values(flag):
+    d = Draw(0)
+    first, offset = conv(d, d.x(IMAGE)), d.name_of(d.floats(IMAGE))
+    second = conv(d, first)
+
+    def body(op, *inputs, ends=((), ())):
+        nodes = [node(op, inputs, [op]), *(node("Identity", ["go"], ["go_on"]) for _ in ends[1])]
+        return helper.make_graph(nodes, op, ends[0], [*ends[1], value(op, IMAGE)])
+
+    branches = {"then_branch": body("Add", first, offset), "else_branch": body("Neg", second)}
+    chosen = d.If(d.input(np.bool_(flag)), **branches)
+    carried = [value("i", [], "int64"), value("go", [], "bool"), value("total", IMAGE)]
+    turn = body("Sub", "total", second, ends=(carried, [value("go_on", [], "bool")]))
+    looped = d.Loop(d.input(np.int64(3)), "", chosen, body=turn)
+    model = d.model(conv(d, d.Reshape(looped, IMAGE)))
+    with partly_on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert [partition.device for partition in session.placement] == ["qnn:htp", "cpu", "qnn:htp"]
+
+
+def test_an_empty_tensor_stays_from_the_driver():
+    d = Draw(0)
+    x = conv(d, d.x(IMAGE))
+    nothing = d.Relu(d.Slice(x, [0], [0], [1]))
+    model = d.model(d.Concat(x, nothing, axis=1))
+    with partly_on_qnn(model, "is empty") as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+
+
+def test_a_sequence_stays_inside_its_engine():
+    d = Draw(0)
+    x = d.x(IMAGE)
+    sequence = d.SequenceConstruct(d.Asinh(x))
+    inserted = d.SequenceInsert(sequence, conv(d, d.SequenceAt(sequence, 0)))
+    model = d.model(d.ConcatFromSequence(inserted, axis=0))
+    with partly_on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+
+
+def test_tflite_is_split_too():
+    b, random = tflite_models.dense(rows=16, width=64, units=64), np.random.default_rng(0)
+    middle = b.graph.outputs.pop()
+    angles = b.tensor("angles", [16, 64])
+    b.op("ATAN2", [middle, b.constant(np.full((16, 64), 9, "f"))], [angles])
+    weights = b.constant(random.normal(size=(64, 64)).astype("f"))
+    b.op(
+        "FULLY_CONNECTED", [angles, weights, -1], [b.output("z", [16, 64])], "FullyConnectedOptions"
+    )
+    inputs = {"x": random.normal(size=(16, 64)).astype("f")}
+    with partly_on_qnn(b.encode()) as session:
+        assert_right(session, inputs, oracles.run_tflite(b.encode(), inputs))
+    assert [partition.device for partition in session.placement] == ["qnn:htp", "cpu", "qnn:htp"]
+
+
+def test_a_node_that_fails_to_finalize_falls_back_alone(shim):
+    d = Draw(0)
+    model = d.model(conv(d, d.Sigmoid(conv(d, d.x(IMAGE)))))
+    shim["unfinished.Sigmoid"] = 1
+    with partly_on_qnn(model, "graphFinalize failed") as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert layout(session) == [("qnn:htp", "Conv"), ("cpu", "Sigmoid"), ("qnn:htp", "Conv")]
+
+
+@pytest.mark.parametrize(
+    "call", ["graphFinalize", "contextCreate", "contextCreateFromBinary", "graphExecute"]
+)
+def test_a_failing_driver_costs_the_device_only_while_it_fails(shim, call):
+    model = onnx_models.mlp(rows=1)
+    shim[f"error.{call}"] = 1002
+    with partly_on_qnn(model, f"the shim failed {call}") as session:
+        assert_like_onnx_runtime(session, model, {"x": np.ones((1, 64), "f")}, 1e-6)
+    assert session.device == "cpu"
+    with pytest.raises(npuasync.NpuError, match=f"the shim failed {call}"):
+        on_qnn(model)
+    shim[f"error.{call}"] = 0
+    with on_qnn(model) as session:
+        assert session.device == "qnn:htp"
+
+
+def test_a_chip_without_floats_takes_only_quantized_layers(tmp_path):
+    (tmp_path / "float").write_bytes(onnx_models.mlp(rows=1).SerializeToString())
+    (tmp_path / "quantized").write_bytes(onnx_models.quantized_conv().SerializeToString())
+    source = """
+        import warnings, npuasync
+        warnings.simplefilter("ignore")
+        for model in ("float", "quantized"):
+            report = npuasync.verify_sync(model, device="qnn", options=npuasync.Qnn(35))
+            print(report.ok, report.placement[0].device, report.placement[0].nodes[0].reason)
+        with npuasync.compile_sync("quantized", device="qnn"):
+            with npuasync.compile_sync("quantized", device="qnn", options=npuasync.Qnn(35)) as old:
+                print(old.device, old.placement[0].nodes[0].reason)
+    """
+    floats, quantized, beside = output_of(source, cwd=tmp_path).splitlines()
+    assert floats.startswith("True cpu the driver refuses FullyConnected of float32")
+    assert quantized == "True qnn:htp None"
+    assert beside.startswith("cpu qnn: the HTP emulator crashes with graphs for V68")
+
+
+@pytest.mark.parametrize("soc_model", [36, 57, 69, 87])
+def test_each_architecture(soc_model):
+    d = Draw(0)
+    model = d.model(conv(d, d.x(IMAGE)))
+    with on_qnn(model, options=Qnn(soc_model)) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+
+
+@pytest.mark.parametrize("soc_model", [21, 31, 9999])
+def test_a_chip_without_an_htp_is_an_error(soc_model):
+    with pytest.raises(npuasync.DeviceError, match=f"no HTP for soc_model={soc_model}"):
+        on_qnn(onnx_models.mlp(), fallback=True, options=Qnn(soc_model))
+
+
+# Qualcomm's numbers for the voltage corners SVS, nominal plus, turbo and maximum.
+@pytest.mark.parametrize(
+    ("performance", "corner"), [("low_power", 64), (None, 112), ("sustained", 128), ("burst", 160)]
+)
+def test_performance_is_a_vote_while_the_session_lives(shim, add_one, performance, corner):
+    with (
+        on_qnn(onnx_models.add_one(), performance=performance),
+        on_qnn(add_one, performance=performance),
+    ):
+        assert (shim["live.vote"], shim["corner"]) == (1, corner)
+
+
+def test_names_stay_text():
+    name = "\x1b[2J"
+    model = onnx_models.model(
+        [node("Asinh", ["x"], ["y"], name=name)], [value("x", [1])], [value("y", [1])]
+    )
+    with partly_on_qnn(model, r"\\u\{1b\}\[2J") as session:
+        assert session.placement[0].nodes[0].name == name
+        assert r"\x1b[2J (Asinh)" in str(session.placement)
