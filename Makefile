@@ -30,6 +30,7 @@ format: $(VENV)/test.installed
 	$(BIN)/ruff format
 
 bench: develop $(VENV)/bench.installed
+	cargo build --locked --release -p qnn-shim
 	PYTHONPATH=tests $(BIN)/python benches/run.py $(ARGS)
 
 develop: $(VENV)/build.installed

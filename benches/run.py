@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 
 import interfaces
+import npu
 from peers import contenders
 from workloads import WORKLOADS
 
-PARTS = ("speed", "footprint", "interfaces")
+PARTS = ("speed", "footprint", "interfaces", "npu")
 
 
 def in_new_process(script, *arguments, data=None):
@@ -59,6 +60,14 @@ def footprint(name, model, options):
     return medians(sides, options.rounds)
 
 
+def compiling(name, options):
+    with tempfile.TemporaryDirectory() as folder:
+        sides = npu.prepare(name, Path(folder))
+        measure = partial(in_new_process, "npu.py", folder)
+        rows = medians({side: partial(measure, side, "time") for side in sides}, options.rounds)
+        return {side: row | measure(side, "count") for side, row in rows.items()}
+
+
 def show(title, rows):
     print(f"\n{title:30}" + "".join(f"{figure:>19}" for figure in next(iter(rows.values()))))
     for name, figures in rows.items():
@@ -74,6 +83,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
     parser.add_argument("--peers", default="", help="only those with this in their name")
+    parser.add_argument("--models", default="", help="for the npu part, only those with this")
     options = parser.parse_args()
     parts = [part for part in (speed, footprint) if options.only in (None, part.__name__)]
     for name in options.workloads if parts else ():
@@ -87,6 +97,9 @@ def main():
     if options.only in (None, "interfaces"):
         for case, rows in interfaces.compare():
             show(case, rows)
+    if options.only in (None, "npu"):
+        for name in filter(lambda name: options.models in name, npu.MODELS):
+            show(name, compiling(name, options))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import importlib.util
-import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from npuasync import _libraries
 from npuasync._libraries import Host
 
 from support import onnx_models, oracles
-from support.shim import Shim, until_sync
+from support.shim import Shim, install, until_sync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -69,12 +68,7 @@ def wide_add_one(emulator, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shim_library(emulator, tmp_path_factory):
-    target = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[1] / "target"))
-    library = tmp_path_factory.mktemp("shim") / "libQnnHtp.so"
-    shutil.copy(target / "release" / "libqnn_shim.so", library)
-    library.with_name("libQnnSystem.so").symlink_to(library)
-    os.environ["QNN_SHIM_BACKEND"] = str(emulator)
-    return library
+    return install(tmp_path_factory.mktemp("shim"), emulator)
 
 
 @pytest.fixture

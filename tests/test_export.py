@@ -110,6 +110,22 @@ def test_one_from_the_cpu_keeps_its_signature(tmp_path):
         assert_right(session, inputs, oracles.run_tflite(model, inputs, "divide"))
 
 
+def test_variants_can_share_their_weights(tmp_path):
+    model, shapes, sizes = (
+        onnx_models.mlp((64, 1024, 1024)),
+        [{"x": (n, 64)} for n in (1, 2, 4)],
+        {},
+    )
+    for share in (None, True):
+        with on_qnn(model, shapes=shapes, options=Qnn(share_weights=share)) as session:
+            session.export_sync(tmp_path / "exported")
+        sizes[share] = (tmp_path / "exported").stat().st_size - model.ByteSize()
+    assert sizes[True] < sizes[None] / 2
+    with on_qnn(tmp_path / "exported") as session:
+        assert_like_onnx_runtime(session, model, INPUTS)
+        assert session.cache_state == "rebuilt"
+
+
 def test_what_cannot_be_exported(add_one, mlp, tmp_path):
     with on_qnn(add_one) as session, pytest.raises(npuasync.UnsupportedError, match="precompiled"):
         session.export_sync(tmp_path / "exported")

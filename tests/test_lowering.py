@@ -73,7 +73,7 @@ def test_what_would_overflow_float16_is_fused(shim, spelling, fused):
 
 
 def test_a_quantized_network_stays_quantized(shim):
-    d = Draw(1)
+    d = Draw(2)
     model = d.model(fake_quantized_layers(d))
     with on_qnn(model) as session:
         assert_like_onnx_runtime(session, model, d.inputs, 0.05)

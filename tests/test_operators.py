@@ -1,6 +1,7 @@
 """Each operator, wholly on the HTP emulator, gives what its engine gives on the CPU."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ pytestmark = pytest.mark.usefixtures("emulator")
 
 SEEDS = range(3)
 ENGINES = {onnx_operators: oracles.run_onnx, tflite_operators: oracles.run_tflite}
-# What LiteRT has no kernel for.
+# What the engine has no kernel for.
 MISSING = {
+    "float16": "Celu",
     "uint8": "ABS BATCH_MATMUL EXP RSQRT SQUARED_DIFFERENCE",
     "int16": "DEPTH_TO_SPACE HARD_SWISH SPACE_TO_DEPTH SQUARED_DIFFERENCE",
 }
@@ -45,9 +47,12 @@ def test_an_operator(table, row, storage):
         compare(table, row, seed, storage)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_activations_and_joins_between_quantized_layers(seed):
-    compare(onnx_operators, onnx_operators.fake_quantized_layers, seed, "float32")
+@pytest.mark.parametrize("first", ["LeakyRelu", "Relu", "Mish"])
+@pytest.mark.parametrize("last", ["LeakyRelu", "Relu", "Identity"])
+def test_activations_and_joins_between_quantized_layers(first, last):
+    row = functools.partial(onnx_operators.fake_quantized_layers, first=first, last=last)
+    for seed in SEEDS:
+        compare(onnx_operators, row, seed, "float32")
 
 
 def rectified_by_saturation(d):

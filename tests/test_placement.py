@@ -202,7 +202,7 @@ def test_a_chip_without_floats_takes_only_quantized_layers(tmp_path):
     floats, quantized, beside = output_of(source, cwd=tmp_path).splitlines()
     assert floats.startswith("True cpu the driver refuses FullyConnected of float32")
     assert quantized == "True qnn:htp None"
-    assert beside.startswith("cpu qnn: the HTP emulator crashes with graphs for V68")
+    assert beside.startswith("cpu the HTP emulator crashes with graphs for V68")
 
 
 @pytest.mark.parametrize("soc_model", [36, 57, 69, 87])

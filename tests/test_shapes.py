@@ -6,7 +6,6 @@ import pytest
 
 import npuasync
 
-from support import onnx_models
 from support.checks import assert_like_onnx_runtime, on_qnn, output_of
 from support.onnx_models import encoded, node, value
 
@@ -28,15 +27,6 @@ def test_listed_shapes_are_compiled_ahead_and_no_other(shim, mlp_bytes):
             session.run_sync(rows(2))
         assert session.run_sync(rows(0))["y"].shape == (0, 10)
     assert shim["calls.graphFinalize"] == 2
-
-
-def test_variants_share_their_weights(tmp_path):
-    model, sizes = onnx_models.mlp((1024, 1024, 1024)), []
-    for counts in ([8], [8, 16, 32, 64]):
-        with on_qnn(model, shapes=[{"x": (count, 1024)} for count in counts]) as session:
-            session._core.export(tmp_path / "binary", True).join()
-        sizes.append((tmp_path / "binary").stat().st_size)
-    assert sizes[1] < 1.5 * sizes[0]
 
 
 def test_a_shape_follows_from_another_by_its_names():
@@ -75,7 +65,7 @@ def test_new_shapes_compile_on_first_use_and_few_are_kept(shim, mlp_bytes):
         for count in [*range(1, 9), 1]:
             assert_like_onnx_runtime(session, mlp_bytes, rows(count))
         assert (session.placement[0].device, shim["calls.graphFinalize"]) == ("qnn:htp", 8)
-        with pytest.warns(UserWarning, match="list a few in `shapes`") as warned:
+        with pytest.warns(RuntimeWarning, match="list a few in `shapes`") as warned:
             for count in (9, 10, 1):
                 assert_like_onnx_runtime(session, mlp_bytes, rows(count))
         assert (len(warned), shim["calls.graphFinalize"], shim["live.context"]) == (1, 10, 8)

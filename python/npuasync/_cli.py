@@ -76,6 +76,12 @@ def _parser() -> argparse.ArgumentParser:
         )
     run.add_argument("--output", type=Path, metavar="FILE.npz", help="where to save the outputs")
     compile.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    compile.add_argument(
+        "--share-weights",
+        action="store_const",
+        const=True,
+        help="store the variants' weights once; only a real chip loads that",
+    )
     compile.add_argument("--performance", choices=get_args(Performance))
     compile.add_argument(
         "--context-binary", action="store_true", help="write a plain QNN context binary instead"

@@ -37,7 +37,7 @@ def devices(options: argparse.Namespace) -> None:
 
 
 def _common(options: argparse.Namespace) -> dict[str, Any]:
-    vendor = npuasync.Qnn(options.soc_model)
+    vendor = npuasync.Qnn(options.soc_model, getattr(options, "share_weights", None))
     return {"device": options.device, "graph": options.graph, "options": vendor}
 
 

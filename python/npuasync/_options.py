@@ -25,11 +25,16 @@ class Qnn:
     Attributes:
         soc_model: The chip that an x86 host compiles for, by QNN's number; by default 60. A
             Snapdragon always compiles for itself.
+        share_weights: Whether the variants of `shapes` store their weights once. By default they
+            do on a Snapdragon. The emulator cannot load such a binary, so on an x86 host True
+            applies to exports alone.
     """
 
     soc_model: int | None = None
+    share_weights: bool | None = None
 
     def __post_init__(self) -> None:
+        _check_type("share_weights", self.share_weights, (bool, type(None)), "True or False")
         if self.soc_model is not None:
             _check_count("soc_model", self.soc_model, _LARGEST_COUNT)
 
@@ -70,7 +75,8 @@ class Settings:
         self.device, self.graph, self.fallback = device, graph, fallback
         self.max_queue, self.workers, self.threads = max_queue, workers, threads
         self.shapes, self.cache, self.performance = _variants(shapes), _cache(cache), performance
-        self.soc_model = options.soc_model if options else None
+        qnn = options or Qnn()
+        self.soc_model, self.share_weights = qnn.soc_model, qnn.share_weights
 
 
 def absolute(path: StrPath) -> Path:

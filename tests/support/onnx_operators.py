@@ -122,6 +122,7 @@ def pool(op, *flags):
     def draw(d):
         shape = d.image(d.pick(1, 2, 2, 2, 2, 3))
         attributes = window(d, shape, d.pick(3, 7)) | {flag: d.pick(0, 1) for flag in flags}
+        attributes["strides"] = list(map(min, attributes["strides"], attributes["kernel_shape"]))
         return getattr(d, op)(d.x(shape), **attributes)
 
     return draw
@@ -277,7 +278,7 @@ def attention(d):
     return d.Reshape(d.Transpose(mixed, perm=[0, 2, 1, 3]), [1, length, -1])
 
 
-def fake_quantized_layers(d):
+def fake_quantized_layers(d, first="LeakyRelu", last="Relu"):
     """As a training framework exports them: nothing is quantized before an activation or a join."""
 
     def stored(x, scale):
@@ -290,10 +291,11 @@ def fake_quantized_layers(d):
         weights = d.DequantizeLinear(weights, 0.03 / weights[0].size ** 0.5, np.int8(0))
         return d.Conv(x, weights, group=groups, pads=[size // 2] * 4)
 
-    leaky = functools.partial(d.LeakyRelu, alpha=d.pick(0.01, 0.1, 0.3))
-    x = stored(d.x(d.image(2, 8)), 0.03)
-    x = stored(d.pick(leaky, leaky, d.Relu, d.Mish)(layer(x)), 0.02)
-    return stored(d.pick(leaky, d.Relu, str)(d.Concat(layer(x), layer(x), axis=1)), 0.03)
+    def activated(op, x):
+        return getattr(d, op)(x, **{"alpha": d.pick(0.01, 0.1, 0.3)} if op == "LeakyRelu" else {})
+
+    x = stored(activated(first, layer(stored(d.x(d.image(2, 8)), 0.03))), 0.02)
+    return stored(activated(last, d.Concat(layer(x), layer(x), axis=1)), 0.03)
 
 
 UNARY = "Abs Atan Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu"

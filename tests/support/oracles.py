@@ -55,14 +55,14 @@ def _qnn_provider():
     return devices, qnn.get_qnn_htp_path()
 
 
-def qnn_session(model, *, config=None, soc=60, quantize_on_cpu=False):
+def qnn_session(model, *, config=None, soc=60, quantize_on_cpu=False, library=None):
     """ONNX Runtime's QNN provider on the HTP emulator."""
-    devices, library = _qnn_provider()
+    devices, emulator = _qnn_provider()
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
-    settings = {"backend_path": library, "soc_model": str(soc)}
+    settings = {"backend_path": str(library or emulator), "soc_model": str(soc)}
     settings["offload_graph_io_quantization"] = str(int(quantize_on_cpu))
     options.add_provider_for_devices(devices, settings)
     return ort.InferenceSession(model, options)

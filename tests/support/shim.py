@@ -2,11 +2,23 @@
 
 import contextlib
 import ctypes
+import os
+import shutil
 import time
+from pathlib import Path
 
 import anyio
 
 PATIENCE = 30
+
+
+def install(folder, emulator):
+    """Puts the built shim in `folder`, in front of the emulator, and returns its path."""
+    target = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
+    library = Path(shutil.copy(target / "release" / "libqnn_shim.so", folder / "libQnnHtp.so"))
+    library.with_name("libQnnSystem.so").symlink_to(library)
+    os.environ["QNN_SHIM_BACKEND"] = str(emulator)
+    return library
 
 
 class Shim:

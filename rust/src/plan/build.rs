@@ -17,14 +17,22 @@ use crate::graph::{Graph, Id, Port, Step};
 /// How often a compile that the driver fails is tried again without the node that it names.
 const MOST_BLAMED_NODES: usize = 6;
 
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub enum Style {
+    Plain,
+    /// The variants store equal weights once.
+    Shared,
+    /// A device stage also gives the values inside it.
+    Tapped,
+}
+
 struct Draft {
     reading: Reading,
     reasons: Reasons,
 }
 
 impl Target {
-    /// With `taps`, a device stage also gives the values inside it.
-    pub fn build(&self, group: &[Shapes], taps: bool) -> Result<Made<Build>> {
+    pub fn build(&self, group: &[Shapes], style: Style) -> Result<Made<Build>> {
         let read = |shapes| self.model.read(&self.inputs, shapes);
         let readings: Vec<Reading> = group.iter().map(read).collect::<Result<_>>()?;
         let compiler = Compiler::open(self.driver, self.soc_model)?;
@@ -43,7 +51,7 @@ impl Target {
                 for (number, part) in parts.iter().enumerate() {
                     let mut stage = draft.stage(part);
                     if part.on_device {
-                        let graph = draft.graph(part, taps, &mut stage);
+                        let graph = draft.graph(part, style == Style::Tapped, &mut stage);
                         stage.graph = Some(name(number));
                         graphs.push((name(number), graph));
                         owners.push((index, part.steps.clone()));
@@ -61,7 +69,7 @@ impl Target {
             let compiled = if graphs.is_empty() || is_moot {
                 Ok(Default::default())
             } else {
-                compiler.compile(&graphs, group.len() > 1)
+                compiler.compile(&graphs, style == Style::Shared)
             };
             match compiled {
                 Ok(binary) => {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::cache::Made;
 use super::difference::{Difference, Precision};
 use super::recipe::{Spec, Variant, Verdict, specs};
-use super::stages::DeviceStage;
+use super::stages::{DeviceStage, Guards};
 use super::target::Target;
 use super::{ALONE, sample};
 use crate::backends::Executable;
@@ -78,13 +78,14 @@ pub fn compare_stages(
     variant: &Variant,
     context: Option<&Arc<Context>>,
     expected: &Values,
+    guards: Guards,
 ) -> Result<Vec<(Spec, Difference)>> {
     let mut differences = Vec::new();
     for stage in &variant.stages {
         let Some(name) = &stage.graph else { continue };
-        let loaded = DeviceStage::load(context, name, stage)?;
+        let loaded = DeviceStage::load(context, name, stage, guards)?;
         let inputs: Vec<_> = loaded.reads.iter().map(|spec| expected[&spec.name].view()).collect();
-        for (spec, made) in loaded.makes.iter().zip(loaded.run(&inputs, ALONE)?) {
+        for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, ALONE)?) {
             differences.push((spec.clone(), difference(spec, &made, expected)?));
         }
     }
@@ -140,7 +141,7 @@ impl Target {
             Err(error @ (Error::OutOfMemory { .. } | Error::File { .. })) => return Err(error),
             Err(error) => return unchecked(&error),
         };
-        let differences = match compare_stages(variant, context, &expected) {
+        let differences = match compare_stages(variant, context, &expected, Guards::Inputs) {
             Err(error @ Error::Input(_)) => return unchecked(&error),
             other => other?,
         };

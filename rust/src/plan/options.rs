@@ -18,6 +18,7 @@ pub struct Options {
     pub cache: Cache,
     pub performance: Option<String>,
     pub soc_model: Option<u32>,
+    pub share_weights: Option<bool>,
 }
 
 impl Options {

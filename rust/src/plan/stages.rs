@@ -10,9 +10,19 @@ use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, byte_len};
 
+/// Which values a device stage refuses.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Guards {
+    /// A bad index could crash it.
+    IntegerInputs,
+    Inputs,
+    All,
+}
+
 /// A graph on the device, which refuses the values that it would get wrong.
 pub struct DeviceStage {
     graph: Graph,
+    guards: Guards,
     /// In the graph's order, like `makes`.
     pub reads: Vec<Spec>,
     pub makes: Vec<Spec>,
@@ -21,7 +31,12 @@ pub struct DeviceStage {
 struct Constants(Vec<TensorSpec>, Vec<Constant>);
 
 impl DeviceStage {
-    pub fn load(context: Option<&Arc<Context>>, name: &str, stage: &Stage) -> Result<Self> {
+    pub fn load(
+        context: Option<&Arc<Context>>,
+        name: &str,
+        stage: &Stage,
+        guards: Guards,
+    ) -> Result<Self> {
         let damaged = || {
             Error::Model(format!(
                 "the context binary does not have the graph {name:?} as it was compiled"
@@ -42,21 +57,7 @@ impl DeviceStage {
         };
         let (reads, makes) =
             (in_order(graph.inputs(), &stage.reads)?, in_order(graph.outputs(), &stage.makes)?);
-        Ok(Self { graph, reads, makes })
-    }
-
-    /// Leaves the outputs unguarded.
-    pub fn run(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let given = || self.reads.iter().zip(inputs.iter().copied());
-        let centered: Vec<Option<Tensor>> =
-            given().map(|(spec, input)| spec.center(input)).collect::<Result<_>>()?;
-        let mut admitted = Vec::with_capacity(inputs.len());
-        for ((spec, input), centered) in given().zip(&centered) {
-            let input = centered.as_ref().map_or(input, Tensor::view);
-            spec.admit(input)?;
-            admitted.push(input);
-        }
-        self.graph.execute(&admitted, load)
+        Ok(Self { graph, guards, reads, makes })
     }
 }
 
@@ -70,8 +71,19 @@ impl Executable for DeviceStage {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let outputs = self.run(inputs, load)?;
-        let mut made = self.makes.iter().zip(&outputs);
+        let given = || self.reads.iter().zip(inputs.iter().copied());
+        let centered: Vec<Option<Tensor>> =
+            given().map(|(spec, input)| spec.center(input)).collect::<Result<_>>()?;
+        let mut admitted = Vec::with_capacity(inputs.len());
+        for ((spec, input), centered) in given().zip(&centered) {
+            let input = centered.as_ref().map_or(input, Tensor::view);
+            if self.guards >= Guards::Inputs || !input.dtype.is_float() {
+                spec.admit(input)?;
+            }
+            admitted.push(input);
+        }
+        let outputs = self.graph.execute(&admitted, load)?;
+        let mut made = self.makes.iter().zip(&outputs).filter(|_| self.guards == Guards::All);
         made.try_for_each(|(spec, output)| spec.admit(output.view()))?;
         Ok(outputs)
     }
@@ -96,7 +108,12 @@ impl Executable for Constants {
 }
 
 impl Target {
-    pub fn chain(&self, variant: &Variant, context: Option<&Arc<Context>>) -> Result<Chain> {
+    pub fn chain(
+        &self,
+        variant: &Variant,
+        context: Option<&Arc<Context>>,
+        guards: Guards,
+    ) -> Result<Chain> {
         let mut chain = Chain::new(specs(&variant.inputs)?);
         if !variant.constants.is_empty() {
             let made: Vec<TensorSpec> =
@@ -105,7 +122,7 @@ impl Target {
         }
         for stage in &variant.stages {
             if let Some(name) = &stage.graph {
-                let loaded = DeviceStage::load(context, name, stage)?;
+                let loaded = DeviceStage::load(context, name, stage, guards)?;
                 let (reads, makes) = (specs(&loaded.reads)?, specs(&loaded.makes)?);
                 chain.push(Arc::new(loaded), &reads, makes)?;
             } else {

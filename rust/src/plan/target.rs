@@ -5,10 +5,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::build::Style;
 use super::cache::{self, Cache, CacheState, Made};
 use super::placement::Placement;
 use super::portable::{Content, Portable};
 use super::recipe::{Build, Export, Interface, Shapes, Spec, Variant, Verdict, specs};
+use super::stages::Guards;
 use super::{Options, sample};
 use crate::backends::Executable;
 use crate::backends::qnn::{Context, Driver, Unit};
@@ -24,6 +26,7 @@ pub struct Target {
     pub fallback: bool,
     /// Of the model with its weights.
     pub(super) digest: u128,
+    share_weights: Option<bool>,
     unit: Unit,
     cache: Cache,
     /// What the model came in, if that was an export.
@@ -44,7 +47,7 @@ pub struct Group {
     pub variants: Vec<Ready>,
     pub cache: CacheState,
     /// For an export, unless it can be had again without compiling.
-    pub build: Option<Build>,
+    build: Option<Build>,
 }
 
 impl Interface {
@@ -103,6 +106,7 @@ impl Target {
                 soc_model,
                 fallback,
                 digest,
+                share_weights: options.share_weights,
                 unit,
                 cache,
                 export,
@@ -150,7 +154,22 @@ impl Target {
     }
 
     fn key(&self, group: &[Shapes]) -> String {
-        cache::key(("build", self.digest, &self.model.graph, self.name(), group))
+        cache::key(("build", self.digest, &self.model.graph, self.name(), group, self.style(group)))
+    }
+
+    fn style(&self, group: &[Shapes]) -> Style {
+        let shares =
+            group.len() > 1 && self.driver.shares_weights && self.share_weights != Some(false);
+        if shares { Style::Shared } else { Style::Plain }
+    }
+
+    /// The build of a group for a file, which may have shared weights that this host cannot load.
+    pub fn deployable(&self, group: &Group) -> Result<Build> {
+        let shapes: Vec<Shapes> = group.variants.iter().map(|ready| ready.shapes.clone()).collect();
+        if shapes.len() > 1 && self.share_weights == Some(true) && !self.driver.shares_weights {
+            return Ok(self.build(&shapes, Style::Shared)?.value);
+        }
+        group.build.clone().map_or_else(|| Ok(self.obtain(&shapes, true)?.0), Ok)
     }
 
     /// The shapes of each build that the export has for this device.
@@ -168,14 +187,14 @@ impl Target {
     }
 
     /// From the export, from the cache, or newly compiled.
-    pub fn obtain(&self, group: &[Shapes], trusts_export: bool) -> Result<(Build, CacheState)> {
+    fn obtain(&self, group: &[Shapes], trusts_export: bool) -> Result<(Build, CacheState)> {
         let fits =
             |build: &&Build| build.variants.iter().map(Variant::shapes).eq(group.iter().cloned());
         if let Some(build) = self.exported_builds().find(fits).filter(|_| trusts_export) {
             return Ok((build.clone(), CacheState::Hit));
         }
         let (build, state) =
-            self.cache.get_or_make(&self.key(group), || self.build(group, false))?;
+            self.cache.get_or_make(&self.key(group), || self.build(group, self.style(group)))?;
         let replaces = self.export.as_ref().is_some_and(|export| !export.builds.is_empty());
         Ok((build, if replaces && state != CacheState::Hit { CacheState::Rebuilt } else { state }))
     }
@@ -190,9 +209,11 @@ impl Target {
             Ok::<_, Error>((loaded, build, state))
         };
         let mut outcome = crate::error::contain_panic(|| attempt(true));
-        if let Ok((Err(Error::Model(_)), _, CacheState::Hit)) = outcome {
+        if let Ok((Err(Error::Model(_)), build, CacheState::Hit)) = &outcome {
             // Whole, but the driver or an engine does not take it.
-            self.cache.remove(&self.key(group));
+            if self.exported_builds().all(|exported| exported.id != build.id) {
+                self.cache.remove(&self.key(group));
+            }
             outcome = attempt(false).map(|(loaded, build, _)| (loaded, build, CacheState::Rebuilt));
         }
         match outcome.and_then(|(loaded, build, cache)| Ok((loaded?, build, cache))) {
@@ -245,7 +266,8 @@ impl Target {
             match verdict.failed {
                 true => self.on_cpu(shapes, placement, Some(verdict)),
                 false => {
-                    let executable = Arc::new(self.chain(variant, context.as_ref())?);
+                    let executable =
+                        Arc::new(self.chain(variant, context.as_ref(), Guards::All)?);
                     Ok(Ready { shapes, executable, placement, verdict: Some(verdict) })
                 }
             }

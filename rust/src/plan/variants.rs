@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::placement::{Status, Warning};
+use super::placement::{Placement, Status, Warning};
 use super::recipe::{Build, Shapes, Verdict};
 use super::target::{Group, Target};
 use crate::backends::{Executable, Load};
@@ -51,6 +51,9 @@ impl Variants {
         }
         if self.answers_meanwhile {
             self.target.cpu()?;
+            let reason = format!("{} compiles each shape once it is used", self.target.id());
+            self.status
+                .update(Placement::on_cpu(&self.target.model.labels, &reason), self.status.cache());
         }
         self.target.exported_groups().iter().try_for_each(|group| self.prepare(group))?;
         let views: Option<Vec<TensorRef>> =
@@ -138,19 +141,11 @@ impl Variants {
 
     /// What is compiled now.
     pub fn builds(&self) -> Result<(Vec<Build>, Vec<Verdict>)> {
-        let (groups, mut builds) = (self.groups.lock().clone(), Vec::new());
-        for group in
-            groups.iter().filter(|group| group.variants.iter().any(|ready| ready.verdict.is_some()))
-        {
-            let shapes: Vec<Shapes> =
-                group.variants.iter().map(|ready| ready.shapes.clone()).collect();
-            builds.push(
-                group
-                    .build
-                    .clone()
-                    .map_or_else(|| self.target.obtain(&shapes, true).map(|it| it.0), Ok)?,
-            );
-        }
+        let groups = self.groups.lock().clone();
+        let compiled = groups
+            .iter()
+            .filter(|group| group.variants.iter().any(|ready| ready.verdict.is_some()));
+        let builds = compiled.map(|group| self.target.deployable(group)).collect::<Result<_>>()?;
         let variants = groups.iter().flat_map(|group| &group.variants);
         Ok((builds, variants.filter_map(|ready| ready.verdict.clone()).collect()))
     }

@@ -1,9 +1,11 @@
 //! The whole model on the device beside the whole model on the CPU, and where they first part.
 
+use super::build::Style;
 use super::check::{Reference, compare_stages, generate};
 use super::difference::{Difference, Precision};
 use super::placement::Placement;
 use super::recipe::{Shapes, Variant};
+use super::stages::Guards;
 use super::target::Target;
 use super::{ALONE, sample};
 use crate::backends::Executable;
@@ -47,15 +49,17 @@ impl Output {
 
 impl Target {
     pub fn verify(&self, shapes: &Shapes, given: Option<&[Tensor]>) -> Result<Report> {
-        let build = self.build(std::slice::from_ref(shapes), false)?.value;
+        let build = self.build(std::slice::from_ref(shapes), Style::Plain)?.value;
         let (variant, context) = (&build.variants[0], self.load_context(&build)?);
         let inputs = given
             .and_then(|given| sample::refit(given, shapes))
             .map_or_else(|| generate(variant), Ok)?;
         let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
         let expected = self.cpu()?.execute(&views, ALONE)?;
-        let chain =
-            variant.uses_device().then(|| self.chain(variant, context.as_ref())).transpose()?;
+        let chain = variant
+            .uses_device()
+            .then(|| self.chain(variant, context.as_ref(), Guards::IntegerInputs))
+            .transpose()?;
         let made = chain.as_ref().map(|chain| chain.execute(&views, ALONE)).transpose()?;
         let specs = chain.as_ref().map_or(&self.outputs[..], |chain| chain.outputs());
         let compare = |(index, expected): (usize, &Tensor)| {
@@ -93,10 +97,11 @@ impl Target {
         inputs: &[Tensor],
         bad_output: &str,
     ) -> Result<Option<Label>> {
-        let build = self.build(std::slice::from_ref(shapes), true)?.value;
+        let build = self.build(std::slice::from_ref(shapes), Style::Tapped)?.value;
         let (variant, context) = (&build.variants[0], self.load_context(&build)?);
         let expected = Reference::new(self, variant)?.run(inputs)?;
-        let mut differences = compare_stages(variant, context.as_ref(), &expected)?;
+        let mut differences =
+            compare_stages(variant, context.as_ref(), &expected, Guards::IntegerInputs)?;
         differences.retain(|(spec, found)| !Output::new(&spec.name, found, variant).ok);
         let program = self.model.read(&self.inputs, shapes)?.program;
         let is_bad = |name: &String| {

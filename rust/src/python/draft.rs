@@ -28,6 +28,7 @@ pub struct Settings {
     cache: Cache,
     performance: Option<String>,
     soc_model: Option<u32>,
+    share_weights: Option<bool>,
 }
 
 #[pyclass(frozen, module = "npuasync._core")]
@@ -54,13 +55,23 @@ pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> P
         cache,
         performance,
         soc_model,
+        share_weights,
     } = settings;
     let named = |entry: Vec<_>| NamedShapes {
         inputs: entry.into_iter().map(|(name, sizes)| NamedShape { name, sizes }).collect(),
     };
     let shapes = shapes.into_iter().map(named).collect();
-    let options =
-        Options { device, graph, threads, fallback, shapes, cache, performance, soc_model };
+    let options = Options {
+        device,
+        graph,
+        threads,
+        fallback,
+        shapes,
+        cache,
+        performance,
+        soc_model,
+        share_weights,
+    };
     let limits = Limits { max_queue, workers, threads };
     let open = move || {
         Ok(Draft { plan: Mutex::new(Some(Plan::open(source, options, libraries)?)), limits })

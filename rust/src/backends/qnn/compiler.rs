@@ -95,12 +95,11 @@ impl Compiler {
         share_weights: bool,
     ) -> std::result::Result<Bytes, Refusal> {
         let nobody = |error| Refusal { graph: None, step: None, error };
-        // The driver shares weights only when it compiles on a host.
         let sharing = sys::HtpContextConfig { option: 1, value: [1, 0] };
         let (driver, mut handle) = (self.driver, null_mut());
         let device = self.emulation.as_ref().map_or(driver.device_handle, |(chip, _)| chip.handle);
         // SAFETY: the handles are live, and the configuration outlives the call.
-        with_config((share_weights && driver.is_emulator).then_some(sharing), |configs| unsafe {
+        with_config(share_weights.then_some(sharing), |configs| unsafe {
             call!(driver.api, contextCreate(driver.backend, device, configs, &mut handle))
         })
         .map_err(nobody)?;

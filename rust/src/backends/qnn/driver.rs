@@ -25,6 +25,8 @@ pub struct Driver {
     pub(super) backend: Handle,
     pub(super) device_handle: Handle,
     pub(super) is_emulator: bool,
+    /// Whether it can both compile and load graphs that share their weights.
+    pub shares_weights: bool,
     chip: Chip,
     pub device: Device,
 }
@@ -71,7 +73,7 @@ impl Driver {
     }
 
     fn start(library: Library, libraries: &Libraries, unit: Unit) -> Result<Self> {
-        let api = select_provider(&library, unit)?;
+        let sys::Provider { functions: api, core_version, .. } = select_provider(&library, unit)?;
         let is_emulator = unit == Unit::Htp && !libraries.on_arm;
         let soc_model = is_emulator.then_some(EMULATED_CHIP.soc_model);
         let (mut logger, mut backend, mut device_handle) = (null_mut(), null_mut(), null_mut());
@@ -125,7 +127,8 @@ impl Driver {
             // SAFETY: the build id is static.
             version: unsafe { c_text(build_id) },
         };
-        Ok(Self { api, logger, backend, device_handle, is_emulator, chip, device })
+        let shares_weights = unit == Unit::Htp && !is_emulator && *core_version >= sys::SHARING_API;
+        Ok(Self { api, logger, backend, device_handle, is_emulator, shares_weights, chip, device })
     }
 }
 
@@ -153,7 +156,7 @@ pub(super) unsafe fn create_device(
 }
 
 /// Older interfaces number their functions differently.
-fn select_provider(library: &Library, unit: Unit) -> Result<&'static sys::Functions> {
+fn select_provider(library: &Library, unit: Unit) -> Result<&'static sys::Provider> {
     // SAFETY: this is the entry point of a backend library.
     let offered = unsafe { providers::<sys::Provider>(library, "QnnInterface_getProviders") }?;
     let usable = |provider: &&&sys::Provider| {
@@ -161,7 +164,7 @@ fn select_provider(library: &Library, unit: Unit) -> Result<&'static sys::Functi
             && provider.core_version.major == sys::OLDEST_API.major
             && provider.core_version >= sys::OLDEST_API
     };
-    offered.iter().find(usable).map(|provider| &provider.functions).ok_or_else(|| {
+    offered.iter().find(usable).copied().ok_or_else(|| {
         let describe = |provider: &&sys::Provider| {
             let sys::Version { major, minor, .. } = provider.core_version;
             format!("backend {} with API {major}.{minor}", provider.backend_id)

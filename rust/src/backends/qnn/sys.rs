@@ -15,6 +15,8 @@ pub type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, *mut c_void
 pub type GetProviders<T> = unsafe extern "C" fn(*mut *const *const T, *mut u32) -> Status;
 
 pub const OLDEST_API: Version = Version { major: 2, minor: 27, patch: 0 };
+/// From this one on, a chip itself can compile graphs with shared weights.
+pub const SHARING_API: Version = Version { major: 2, minor: 34, patch: 0 };
 pub const LOG_LEVEL_ERROR: u32 = 1;
 pub const LOG_LEVEL_WARN: u32 = 2;
 pub const INPUT: u32 = 0;

@@ -1,0 +1,125 @@
+"""Compiling a model for the HTP emulator, through npuasync or ONNX Runtime's QNN provider.
+
+As a script it measures one side on a model that `prepare` wrote, and prints JSON.
+"""
+
+import json
+import os
+import pickle
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnxruntime_qnn
+from onnxruntime.tools.onnx_model_utils import make_input_shape_fixed
+
+import npuasync
+
+from support import onnx_models, oracles, public_models, shim
+
+RUNS = 3
+MODELS = ["minilm-32", "minilm-128", "resnet50", *public_models.ENTRIES]
+
+
+def prepare(name, folder):
+    """Writes the model with fixed shapes, a request and its answer. Returns who can run it."""
+    path, entry = folder / "model", public_models.ENTRIES.get(name)
+    if entry:
+        shutil.copy(public_models.path_of(entry), path)
+    elif name == "resnet50":
+        onnx.save(onnx_models.resnet50(), path, "protobuf")
+        entry = {"inputs": [{"dtype": "float32", "shape": (1, 3, 224, 224)}]}
+    else:
+        shutil.copy(oracles.minilm_file(), path)
+    with npuasync.compile_sync(path) as session:
+        names = [spec.name for spec in session.inputs]
+    if entry:
+        inputs = public_models.photograph_requests(entry, names)[0]
+    else:
+        inputs = public_models.minilm_request(public_models.SENTENCES[1], int(name.split("-")[1]))
+    is_onnx = not name.endswith(".tflite")
+    expected = (oracles.run_onnx if is_onnx else oracles.run_tflite)(path, inputs)
+    (folder / "request").write_bytes(pickle.dumps((inputs, expected)))
+    if not is_onnx:
+        return ["npuasync"]
+    model = onnx.load(path, "protobuf")
+    for input_name, array in inputs.items():
+        make_input_shape_fixed(model.graph, input_name, array.shape)
+    onnx.save(model, path, "protobuf")
+    oracles.precompile(model, folder / "context.onnx")
+    return ["npuasync", "provider"]
+
+
+class Ours:
+    def __init__(self, model, inputs=None, cache=False):
+        shapes = inputs and {name: array.shape for name, array in inputs.items()}
+        self.session = npuasync.compile_sync(model, device="qnn", shapes=shapes, cache=cache)
+        self.run = self.session.run_sync
+        self.quantizations = {spec.name: spec.quantization for spec in self.session.outputs}
+
+    def nodes_on_cpu(self):
+        return sum(len(part.nodes) for part in self.session.placement if part.device == "cpu")
+
+
+class Provider:
+    def __init__(self, model, inputs=None, cache=False):
+        config = {"session.record_ep_graph_assignment_info": "1"}
+        library = os.environ.get("NPUASYNC_QNN_LIBRARY")
+        self.session = oracles.qnn_session(model, config=config, library=library)
+        self.run, self.quantizations = partial(oracles.run_session, self.session), {}
+
+    def nodes_on_cpu(self):
+        parts = self.session.get_provider_graph_assignment_info()
+        return sum(len(part.get_nodes()) for part in parts if "CPU" in part.ep_name)
+
+
+def timed(call, *arguments):
+    start = time.perf_counter()
+    result = call(*arguments)
+    return result, (time.perf_counter() - start) * 1e3
+
+
+def measure_time(side, folder, inputs, expected):
+    # Neither side is charged for loading the libraries.
+    _started = side(onnx_models.mlp(rows=1).SerializeToString())
+    with tempfile.TemporaryDirectory() as cache:
+        cold = timed(side, folder / "model", inputs, cache)[1]
+        time.sleep(0.2)  # Its handles are freed in the background.
+        source = folder / ("model" if side is Ours else "context.onnx")
+        loaded, warm = timed(side, source, inputs, cache)
+    outputs = loaded.run(inputs)
+    errors = (
+        oracles.error_of(outputs[name], array, loaded.quantizations.get(name))
+        for name, array in expected.items()
+    )
+    run = statistics.median(timed(loaded.run, inputs)[1] for _ in range(RUNS))
+    return {"cold, ms": cold, "warm, ms": warm, "run, ms": run, "error, %": 100 * max(errors)}
+
+
+def count(side, folder, inputs, _expected):
+    with tempfile.TemporaryDirectory() as place:
+        library = shim.install(Path(place), onnxruntime_qnn.get_qnn_htp_path())
+        os.environ["NPUASYNC_QNN_LIBRARY"], counts = str(library), shim.Shim(library)
+        loaded = side(folder / "model", inputs)
+    return {
+        "device graphs": counts["calls.graphFinalize"],
+        "nodes on CPU": loaded.nodes_on_cpu(),
+        "transposes": counts["nodes.Transpose"],
+    }
+
+
+def main(folder, side, part):
+    warnings.simplefilter("ignore", npuasync.FallbackWarning)
+    request = pickle.loads(Path(folder, "request").read_bytes())
+    measure = {"time": measure_time, "count": count}[part]
+    print(json.dumps(measure(Ours if side == "npuasync" else Provider, Path(folder), *request)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
