@@ -23,7 +23,7 @@ import npuasync
 
 from support import onnx_models, oracles, public_models, shim
 
-RUNS = 3
+RUNS = 9
 MODELS = ["minilm-32", "minilm-128", "resnet50", *public_models.ENTRIES]
 
 
@@ -49,11 +49,16 @@ def prepare(name, folder):
     if not is_onnx:
         return ["npuasync"]
     model = onnx.load(path, "protobuf")
+    # The provider cannot load its own EPContext model if weights are listed as inputs.
+    kept = [end for end in model.graph.input if end.name in inputs]
+    del model.graph.input[:]
+    model.graph.input.extend(kept)
+    model.ir_version = max(model.ir_version, 4)
     for input_name, array in inputs.items():
         make_input_shape_fixed(model.graph, input_name, array.shape)
     onnx.save(model, path, "protobuf")
     oracles.precompile(model, folder / "context.onnx")
-    return ["npuasync", "provider"]
+    return list(SIDES)
 
 
 class Ours:
@@ -79,27 +84,49 @@ class Provider:
         return sum(len(part.get_nodes()) for part in parts if "CPU" in part.ep_name)
 
 
+SIDES = {"npuasync": Ours, "provider": Provider}
+
+
 def timed(call, *arguments):
     start = time.perf_counter()
     result = call(*arguments)
     return result, (time.perf_counter() - start) * 1e3
 
 
-def measure_time(side, folder, inputs, expected):
+def start(side, model, inputs, cache):
     # Neither side is charged for loading the libraries.
     _started = side(onnx_models.mlp(rows=1).SerializeToString())
-    with tempfile.TemporaryDirectory() as cache:
-        cold = timed(side, folder / "model", inputs, cache)[1]
-        time.sleep(0.2)  # Its handles are freed in the background.
-        source = folder / ("model" if side is Ours else "context.onnx")
-        loaded, warm = timed(side, source, inputs, cache)
-    outputs = loaded.run(inputs)
-    errors = (
-        oracles.error_of(outputs[name], array, loaded.quantizations.get(name))
-        for name, array in expected.items()
-    )
-    run = statistics.median(timed(loaded.run, inputs)[1] for _ in range(RUNS))
-    return {"cold, ms": cold, "warm, ms": warm, "run, ms": run, "error, %": 100 * max(errors)}
+    return timed(side, model, inputs, cache)[1]
+
+
+def cold(side, folder, inputs, _expected):
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    return {"cold, ms": start(side, folder / "model", inputs, folder / "cache")}
+
+
+def warm(side, folder, inputs, _expected):
+    """After `cold`."""
+    source = folder / ("model" if side is Ours else "context.onnx")
+    return {"warm, ms": start(side, source, inputs, folder / "cache")}
+
+
+def run_in_turns(folder, names):
+    """Both sides in one process, as the host's speed drifts."""
+    inputs, expected = pickle.loads((folder / "request").read_bytes())
+    with warnings.catch_warnings(action="ignore", category=npuasync.FallbackWarning):
+        sides = {name: SIDES[name](folder / "model", inputs) for name in names}
+    turns = [{name: timed(side.run, inputs) for name, side in sides.items()} for _ in range(RUNS)]
+
+    def figures(name):
+        outputs, quantizations = turns[0][name][0], sides[name].quantizations
+        errors = (
+            oracles.error_of(outputs[output], array, quantizations.get(output))
+            for output, array in expected.items()
+        )
+        run = statistics.median(turn[name][1] for turn in turns)
+        return {"run, ms": run, "error, %": 100 * max(errors)}
+
+    return {name: figures(name) for name in sides}
 
 
 def count(side, folder, inputs, _expected):
@@ -117,8 +144,8 @@ def count(side, folder, inputs, _expected):
 def main(folder, side, part):
     warnings.simplefilter("ignore", npuasync.FallbackWarning)
     request = pickle.loads(Path(folder, "request").read_bytes())
-    measure = {"time": measure_time, "count": count}[part]
-    print(json.dumps(measure(Ours if side == "npuasync" else Provider, Path(folder), *request)))
+    measure = {"cold": cold, "warm": warm, "count": count}[part]
+    print(json.dumps(measure(SIDES[side], Path(folder), *request)))
 
 
 if __name__ == "__main__":

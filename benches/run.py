@@ -64,8 +64,13 @@ def compiling(name, options):
     with tempfile.TemporaryDirectory() as folder:
         sides = npu.prepare(name, Path(folder))
         measure = partial(in_new_process, "npu.py", folder)
-        rows = medians({side: partial(measure, side, "time") for side in sides}, options.rounds)
-        return {side: row | measure(side, "count") for side, row in rows.items()}
+
+        def starts(side):
+            return measure(side, "cold") | measure(side, "warm")
+
+        rows = medians({side: partial(starts, side) for side in sides}, options.rounds)
+        runs = npu.run_in_turns(Path(folder), sides)
+        return {side: rows[side] | runs[side] | measure(side, "count") for side in sides}
 
 
 def show(title, rows):

@@ -3,6 +3,7 @@
 import os
 import resource
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,6 +75,16 @@ def test_the_key_covers_the_model_the_shapes_the_chip_and_the_sdk(tmp_path, new_
         assert state(mlp_bytes, shapes=[{"x": (1, 64)}, *more]) == "miss"
     new_shim()["other_sdk"] = 1
     assert state() == "miss"
+
+
+def test_a_large_file_that_changes_under_its_old_date_is_noticed(tmp_path):
+    path, states = tmp_path / "model", []
+    for seed in (0, 1):
+        path.write_bytes(onnx_models.mlp((64, 1024, 1024), 1, seed).SerializeToString())
+        os.utime(path, (0, 0))
+        time.sleep(0.1)  # A younger file is always read.
+        states += [state(path), state(path)]
+    assert states == ["miss", "hit"] * 2
 
 
 def test_the_key_covers_external_weights(tmp_path):

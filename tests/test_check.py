@@ -93,6 +93,11 @@ def scaled():
     return d.model(d.Mul(d.x([2]), 100.0))
 
 
+def logarithm():
+    d = Draw(0)
+    return d.model(d.Log(d.Add(d.x([2]), 1e-10)))
+
+
 def product_of_integers():
     d = Draw(0)
     return d.model(d.Mul(d.input(np.int64([1, 1])), d.input(np.int64([1, 1]))))
@@ -104,10 +109,11 @@ def product_of_integers():
         (scaled(), {"x0": np.float32([1, 1e6])}),
         (scaled(), {"x0": np.float32([1, 1e3])}),
         (scaled(), {"x0": np.float32([1, np.nan])}),
+        (logarithm(), {"x0": np.float32([1, 0])}),
         (product_of_integers(), {"x0": np.int64([2**40, 1]), "x1": np.int64([1, 1])}),
         (product_of_integers(), {"x0": np.int64([2**20, 1]), "x1": np.int64([2**20, 1])}),
     ],
-    ids=["large input", "large output", "NaN", "large integer", "large product"],
+    ids=["large input", "large output", "NaN", "underflow", "large integer", "large product"],
 )
 def test_values_that_the_device_cannot_hold_go_to_the_cpu(model, inputs):
     with on_qnn(model) as session, pytest.raises(InputError, match="on the device"):

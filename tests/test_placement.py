@@ -66,11 +66,12 @@ def test_without_fallback_every_node_is_listed_with_its_reason():
     d = Draw(0)
     x = conv(d, d.x(IMAGE))
     with pytest.raises(UnsupportedError) as raised:
-        on_qnn(d.model([d.Asinh(x), d.Cast(x, to=7), d.NonZero(x)]))
+        on_qnn(d.model([d.Asinh(x), d.Cast(x, to=7), d.NonZero(x), d.Div(x, 1e6)]))
     for line in (
         '"Asinh1_0" (Asinh): npuasync has no translation',
         '"Cast2_0" (Cast): the device would round the number to float16 first',
         '"NonZero3_0" (NonZero): the shape of "NonZero3_0" is known only at run time',
+        '"Div4_0" (Div): its constant 1000000 does not fit the device\'s float16',
     ):
         assert line in str(raised.value)
     assert "Conv" not in str(raised.value)

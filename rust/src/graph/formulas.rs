@@ -23,6 +23,11 @@ impl<'b> Term<'b> {
         }
     }
 
+    /// In a form that does not overflow.
+    pub fn softplus(self) -> Self {
+        self.relu() + ((-self.unary(Unary::Abs)).unary(Unary::Exp) + 1.0).unary(Unary::Log)
+    }
+
     pub fn leaky_relu(self, slope: f32) -> Self {
         self.binary(Binary::Prelu, self.number(slope.into()))
     }

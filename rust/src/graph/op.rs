@@ -93,7 +93,6 @@ pub enum Unary {
     Sigmoid,
     Sign,
     Sin,
-    Softplus,
     Sqrt,
     Tanh,
 }

@@ -73,7 +73,7 @@ impl Target {
             };
             match compiled {
                 Ok(binary) => {
-                    let id = cache::key((xxh3_128(&binary), self.digest));
+                    let id = cache::key((xxh3_128(&binary), &self.digest));
                     return Ok(Made { value: Build { binary, variants, id }, is_lasting });
                 }
                 Err(Refusal { graph: Some(graph), step, error }) if !is_lost(&error) => {

@@ -9,11 +9,12 @@ use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::files::{TEMPORARY_PREFIX, read_all, write_atomically};
+use super::files::{Stamped, TEMPORARY_PREFIX, read_all, write_atomically};
 use crate::error::Result;
 use crate::formats::sealed::{CACHE_ENTRY, seal, unseal};
 use crate::log::{self, Level};
 
+const LARGE_FILE: u64 = 4 << 20;
 const SUFFIX: &str = ".npucache";
 
 #[derive(Clone, Debug, Default)]
@@ -91,6 +92,15 @@ impl Cache {
             }
         }
         Ok((value, state))
+    }
+
+    /// Of a file's content. A large one is read only if its stamp is new.
+    pub fn digest(&self, file: &Stamped) -> Result<String> {
+        let read = || Ok(Made { value: key(file.digest()?), is_lasting: true });
+        match file.len >= LARGE_FILE && file.is_settled() {
+            true => Ok(self.get_or_make(&key(("digest", file)), read)?.0),
+            false => Ok(read()?.value),
+        }
     }
 
     pub fn contains(&self, key: &str) -> bool {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use xxhash_rust::xxh3::Xxh3;
@@ -12,11 +12,13 @@ use crate::error::{Error, Result};
 use crate::tensor::Memory;
 
 /// A file that is read again later, and must then be the same.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Hash)]
 pub struct Stamped {
     pub path: PathBuf,
     pub len: u64,
     modified: Option<SystemTime>,
+    /// The inode, and when it last changed. No program can set that time back.
+    identity: Option<(u64, Duration)>,
 }
 
 impl Stamped {
@@ -27,7 +29,22 @@ impl Stamped {
                 "{path:?} is a folder, pipe or device, not a model file"
             )));
         }
-        Ok(Self { path: path.into(), len: metadata.len(), modified: metadata.modified().ok() })
+        #[cfg(unix)]
+        let identity = {
+            use std::os::unix::fs::MetadataExt;
+            Some((
+                metadata.ino(),
+                Duration::new(metadata.ctime() as u64, metadata.ctime_nsec() as u32),
+            ))
+        };
+        #[cfg(not(unix))]
+        let identity = None;
+        Ok(Self {
+            path: path.into(),
+            len: metadata.len(),
+            modified: metadata.modified().ok(),
+            identity,
+        })
     }
 
     pub fn open(&self) -> Result<File> {
@@ -35,7 +52,8 @@ impl Stamped {
     }
 
     pub fn check_unchanged(&self) -> Result<()> {
-        match Self::new(&self.path)? == *self {
+        let now = Self::new(&self.path)?;
+        match (now.len, now.modified) == (self.len, self.modified) {
             true => Ok(()),
             false => Err(Error::Model(format!(
                 "{:?} has changed since it was opened; compile it again",
@@ -49,11 +67,19 @@ impl Stamped {
         self.check_unchanged().and(bytes)
     }
 
-    pub fn hash(&self, hasher: &mut Xxh3) -> Result<()> {
-        let (mut file, mut piece) = (self.open()?, vec![0; 256 << 10]);
+    /// Whether any later write would change the stamp. File systems keep time in ticks.
+    pub fn is_settled(&self) -> bool {
+        self.identity.is_some_and(|(_, changed)| {
+            let tick = Duration::from_millis(if changed.subsec_nanos() == 0 { 2000 } else { 50 });
+            SystemTime::UNIX_EPOCH + changed + tick < SystemTime::now()
+        })
+    }
+
+    pub fn digest(&self) -> Result<u128> {
+        let (mut file, mut piece, mut hasher) = (self.open()?, vec![0; 256 << 10], Xxh3::new());
         loop {
             match file.read(&mut piece).map_err(|error| Error::file(&self.path, &error))? {
-                0 => return self.check_unchanged(),
+                0 => return self.check_unchanged().map(|()| hasher.digest128()),
                 count => hasher.update(&piece[..count]),
             }
         }

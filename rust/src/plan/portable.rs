@@ -4,8 +4,9 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::xxh3_128;
 
+use super::cache::{self, Cache};
 use super::files::Stamped;
 use super::recipe::Shapes;
 use super::{ALONE, Libraries, sample};
@@ -72,23 +73,19 @@ impl Portable {
     }
 
     /// Of the model's own file.
-    pub fn digest(&self) -> Result<u128> {
-        let mut hasher = Xxh3::new();
+    pub fn digest(&self, cache: &Cache) -> Result<String> {
         match &self.content {
-            Content::File(file) => file.hash(&mut hasher)?,
-            Content::Bytes(bytes) => hasher.update(bytes),
+            Content::File(file) => cache.digest(file),
+            Content::Bytes(bytes) => Ok(cache::key(xxh3_128(bytes))),
         }
-        Ok(hasher.digest128())
     }
 
     /// `names` are its `external_files`.
-    pub fn weights_digest(&self, names: &[String]) -> Result<u128> {
+    pub fn weight_digests(&self, names: &[String], cache: &Cache) -> Result<Vec<String>> {
         let stamp =
             |name: &String| Stamped::new(&self.folder().unwrap_or(Path::new("")).join(name));
-        let (files, mut hasher) =
-            (names.iter().map(stamp).collect::<Result<Vec<_>>>()?, Xxh3::new());
-        self.weights.get_or_init(|| files).iter().try_for_each(|file| file.hash(&mut hasher))?;
-        Ok(hasher.digest128())
+        let files = names.iter().map(stamp).collect::<Result<_>>()?;
+        self.weights.get_or_init(|| files).iter().map(|file| cache.digest(file)).collect()
     }
 
     /// The model with all its weights inside.

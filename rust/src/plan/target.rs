@@ -25,7 +25,7 @@ pub struct Target {
     pub soc_model: Option<u32>,
     pub fallback: bool,
     /// Of the model with its weights.
-    pub(super) digest: u128,
+    pub(super) digest: String,
     share_weights: Option<bool>,
     unit: Unit,
     cache: Cache,
@@ -71,7 +71,7 @@ impl Target {
     ) -> Result<(Self, CacheState)> {
         let driver = Driver::open(&model.libraries.qnn, unit)?;
         driver.check_chip(options.soc_model)?;
-        let (own, mut cpu) = (model.digest()?, None);
+        let (own, mut cpu) = (model.digest(&options.cache)?, None);
         let describe = || {
             let interface = Interface::of(&**cpu.insert(model.load()?));
             Ok(Made {
@@ -83,9 +83,10 @@ impl Target {
             Some(export) => (export.interface.clone(), CacheState::Hit),
             None => options
                 .cache
-                .get_or_make(&cache::key(("interface", own, &model.graph)), describe)?,
+                .get_or_make(&cache::key(("interface", &own, &model.graph)), describe)?,
         };
-        let digest = own ^ model.weights_digest(&interface.external_files)?.rotate_left(1);
+        let digest =
+            cache::key((own, model.weight_digests(&interface.external_files, &options.cache)?));
         let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
         // Shapes that are compiled later must not depend on what becomes of the file.
         if options.shapes.is_empty()
@@ -149,12 +150,26 @@ impl Target {
     }
 
     pub fn load_context(&self, build: &Build) -> Result<Option<Arc<Context>>> {
-        let load = || Context::load(&self.model.libraries.qnn, &build.binary, Some(self.unit));
+        let load = || {
+            Context::load_known(
+                &self.model.libraries.qnn,
+                &build.binary,
+                build.id.as_bytes(),
+                Some(self.unit),
+            )
+        };
         (!build.binary.is_empty()).then(load).transpose()
     }
 
     fn key(&self, group: &[Shapes]) -> String {
-        cache::key(("build", self.digest, &self.model.graph, self.name(), group, self.style(group)))
+        cache::key((
+            "build",
+            &self.digest,
+            &self.model.graph,
+            self.name(),
+            group,
+            self.style(group),
+        ))
     }
 
     fn style(&self, group: &[Shapes]) -> Style {

@@ -36,6 +36,16 @@ type Entry = Arc<Mutex<Weak<Context>>>;
 impl Context {
     /// Loads `binary` on the unit that it was compiled for, which must be `wanted` if given.
     pub fn load(libraries: &Libraries, binary: &[u8], wanted: Option<Unit>) -> Result<Arc<Self>> {
+        Self::load_known(libraries, binary, binary, wanted)
+    }
+
+    /// `identity` tells the binary from any other.
+    pub fn load_known(
+        libraries: &Libraries,
+        binary: &[u8],
+        identity: &[u8],
+        wanted: Option<Unit>,
+    ) -> Result<Arc<Self>> {
         static LOADED: Mutex<BTreeMap<(usize, u128), Entry>> = Mutex::new(BTreeMap::new());
 
         let described = System::open(&libraries.system).map(|system| system.describe(binary));
@@ -56,7 +66,7 @@ impl Context {
             )));
         }
 
-        let key = (std::ptr::from_ref(driver).addr(), xxh3_128(binary));
+        let key = (std::ptr::from_ref(driver).addr(), xxh3_128(identity));
         let entry = {
             let mut loaded = LOADED.lock();
             loaded

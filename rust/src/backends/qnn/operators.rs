@@ -39,7 +39,6 @@ pub fn describe(values: &[Value], node: &Node) -> (&'static CStr, Parameters) {
     let last_axis = || (c"axes", list(&[rank - 1]));
     match &node.op {
         Op::Unary(Unary::Elu(alpha)) => (c"Elu", vec![(c"alpha", real(*alpha))]),
-        Op::Unary(Unary::Softplus) => (c"ElementWiseNeuron", vec![(c"operation", count(7))]),
         Op::Unary(unary) => (unary_name(*unary), vec![]),
         Op::Binary(binary) => (binary_name(*binary), vec![]),
         Op::Clip { min: 0.0, max: f32::INFINITY } => (c"Relu", vec![]),
@@ -177,7 +176,7 @@ fn unary_name(unary: Unary) -> &'static CStr {
         Unary::Sin => c"ElementWiseSin",
         Unary::Sqrt => c"ElementWiseSquareRoot",
         Unary::Tanh => c"Tanh",
-        Unary::Elu(_) | Unary::Erf | Unary::Softplus => unreachable!("it has a form of its own"),
+        Unary::Elu(_) | Unary::Erf => unreachable!("it has a form of its own"),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Rewrites a graph until each node is one operator of QNN that the driver validates.
 
 mod borders;
+mod floats;
 mod quirks;
 mod ranks;
 mod storage;
@@ -38,8 +39,9 @@ pub fn lower(graph: &Graph, validate: Validate) -> Result<Graph, (usize, String)
     for Port { name, id } in &graph.outputs {
         builder.step.set(step_of(*id));
         let outer = lowering.attempt(|| {
-            let outer =
-                lowering.term(&graph.values, *id)?.convert(&storage::outer(&graph.values[*id]));
+            let outer = lowering
+                .term(&graph.values, *id, &Op::Reshape)?
+                .convert(&storage::outer(&graph.values[*id]));
             // A tensor has one role and one name.
             let is_free = !outer.is_constant() && taken.insert(outer.id);
             Ok(if is_free { outer } else { outer.moved(Op::Reshape, &[], &outer.shape()) })
@@ -64,10 +66,10 @@ impl<'b> Lowering<'b> {
         })
     }
 
-    fn term(&self, values: &[Value], id: Id) -> Refusable<Term<'b>> {
+    fn term(&self, values: &[Value], id: Id, reader: &Op) -> Refusable<Term<'b>> {
         match self.terms.get(&id) {
             Some(&term) => Ok(term),
-            None => Ok(self.builder.add(storage::constant(&values[id])?)),
+            None => Ok(self.builder.add(storage::constant(&values[id], reader)?)),
         }
     }
 
@@ -77,7 +79,7 @@ impl<'b> Lowering<'b> {
         let ranks::Fitted { op, inputs: shapes, output } = ranks::fit(values, node)?;
         let (output, mut inputs) = (held.shaped(&output), Vec::new());
         for (&id, shape) in node.inputs.iter().zip(&shapes) {
-            inputs.push(self.attempt(|| Ok(self.term(values, id)?.reshape(shape)))?);
+            inputs.push(self.attempt(|| Ok(self.term(values, id, &op)?.reshape(shape)))?);
         }
         let result = self.operator(&op, &inputs, &output, &values[node.inputs[0]].shape)?;
         self.attempt(|| Ok(result.reshape(&held.shape)))

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::Validate;
 use super::borders::{pad, pool};
 use super::ranks::MAX_RANK;
+use super::{Validate, floats};
 use crate::graph::{Binary, Graph, Node, Op, Refusable, Term, Unary, Value};
 use crate::tensor::DType;
 
@@ -31,7 +31,6 @@ pub fn emit<'b>(
         Op::Transpose(ref order) if order.len() > x.rank() => {
             transpose_in_steps(x, source, order).reshape(&output.shape)
         }
-        Op::Unary(Unary::Erf) => erf(x).convert(output),
         Op::FullyConnected | Op::RmsNorm { .. } => {
             let width = input.shape[x.rank() - 1];
             let rows = input.count() / width;
@@ -71,7 +70,8 @@ pub fn emit<'b>(
         Op::Unary(Unary::Neg) if input.is_plain_integer() => 0.0 - x,
         Op::Pool(pooling, ref window) => pool(x, pooling, window, output)?,
         Op::Pad(padding, ref amounts) => pad(x, padding, amounts)?.convert(output),
-        _ => on(x, &output.shape),
+        _ => floats::rewritten(op, inputs)
+            .map_or_else(|| on(x, &output.shape), |it| it.convert(output)),
     })
 }
 
@@ -134,12 +134,6 @@ pub fn keep_saturation(mut graph: Graph, validate: Validate) -> Graph {
         graph.nodes.extend([node].into_iter().chain(clip));
     }
     graph
-}
-
-/// Within 4e-4, which is float16's precision.
-fn erf(x: Term) -> Term {
-    let x = x.clip(-4.0, 4.0);
-    (x * (x.square() * 0.10279 + std::f64::consts::FRAC_2_SQRT_PI)).unary(Unary::Tanh)
 }
 
 /// The driver takes one slope for each channel.

@@ -9,6 +9,7 @@ use super::ranks::{MAX_RANK, held_shape};
 use crate::graph::{Binary, Node, Op, Reduction, Refusable, Term, Value};
 use crate::tensor::{DType, Quantization};
 
+const LEAST_POSITIVE_MASK: f64 = 1e9;
 pub const MIXED: &str = "it has both quantized and float operands";
 
 pub fn outer(value: &Value) -> Value {
@@ -33,8 +34,8 @@ pub fn inner(value: &Value) -> Refusable<Value> {
     Ok(held)
 }
 
-/// A quantized one stays as it is until its operator is known.
-pub fn constant(value: &Value) -> Refusable<Value> {
+/// An operand of `op`. A quantized one stays as it is, for `operands`.
+pub fn constant(value: &Value, op: &Op) -> Refusable<Value> {
     if value.is_quantized() {
         return Ok(value.clone());
     }
@@ -46,15 +47,16 @@ pub fn constant(value: &Value) -> Refusable<Value> {
         return Ok(Value { data: Some(data.clone()), ..held });
     }
     let numbers = value.reals().unwrap_or_default();
-    if value.dtype.is_integer()
-        && numbers.iter().any(|number| !(-limit - 1.0..=limit).contains(number))
+    // A mask only has to be vast. As infinity, zero times it would be NaN.
+    let may_mask = value.dtype.is_float() && !op.is_heavy() && *op != Op::Binary(Binary::Div);
+    let is_mask = |x: f64| may_mask && !(0.0..LEAST_POSITIVE_MASK).contains(&x);
+    if let Some(x) = numbers.iter().find(|&&x| !(-limit - 1.0..=limit).contains(&x) && !is_mask(x))
     {
-        return Err("a constant does not fit the device's 32-bit integers".into());
+        let held = if value.dtype.is_float() { DType::F16 } else { DType::I32 };
+        return Err(format!("its constant {x} does not fit the device's {held}"));
     }
-    // Masks use the least float32, or infinity. In float16, zero times that would be NaN.
-    let saturated = numbers
-        .into_iter()
-        .map(|x| if value.dtype.is_float() { x.clamp(-limit, limit) } else { x });
+    let saturated =
+        numbers.into_iter().map(|x| if is_mask(x) { x.clamp(-limit, limit) } else { x });
     Ok(Value::constant(held.dtype, &held.shape, saturated))
 }
 

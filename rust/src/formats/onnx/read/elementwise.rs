@@ -21,7 +21,6 @@ fn unary_of(op: &str) -> Option<Unary> {
         "Sigmoid" => Unary::Sigmoid,
         "Sign" => Unary::Sign,
         "Sin" => Unary::Sin,
-        "Softplus" => Unary::Softplus,
         "Sqrt" => Unary::Sqrt,
         "Tanh" => Unary::Tanh,
         _ => return None,
@@ -104,7 +103,8 @@ impl<'b> Node<'_, 'b> {
                 is_large.select(x - x.unary(Unary::Sign) * real("bias", 0.0), x.number(0.0))
             }
             "Softsign" => x / (x.unary(Unary::Abs) + 1.0),
-            "Mish" => x * x.unary(Unary::Softplus).unary(Unary::Tanh),
+            "Softplus" => x.softplus(),
+            "Mish" => x * x.softplus().unary(Unary::Tanh),
             "Swish" => x * sigmoid(x * real("alpha", 1.0)),
             "QuickGelu" => x * sigmoid(x * real("alpha", 1.702)),
             "BiasGelu" | "FastGelu" => {
