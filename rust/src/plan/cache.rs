@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::Hash;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::files::{Stamped, TEMPORARY_PREFIX, read_all, write_atomically};
+use super::files::{Stamped, TEMPORARY_PREFIX, write_atomically};
 use crate::error::Result;
 use crate::formats::sealed::{CACHE_ENTRY, seal, unseal};
 use crate::log::{self, Level};
@@ -134,9 +135,11 @@ impl Cache {
 
 fn read<T: Message + Default>(path: &Path, key: &str) -> Option<T> {
     let file = File::open(path).ok()?;
-    let metadata = file.metadata().ok().filter(is_trusted)?;
+    file.metadata().ok().filter(is_trusted)?;
     file.set_modified(SystemTime::now()).ok();
-    let entry: Entry = unseal(CACHE_ENTRY, &read_all(file, metadata.len(), path).ok()?).ok()?;
+    let mut bytes = Vec::new();
+    (&file).read_to_end(&mut bytes).ok()?;
+    let entry: Entry = unseal(CACHE_ENTRY, &bytes.into()).ok()?;
     T::decode(entry.content).ok().filter(|_| entry.key == key)
 }
 
