@@ -16,7 +16,7 @@ EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-LAST_LINES = {"README.md": r"\(1, 10\)", "api.md": r"\[np.int64.*\]", "devices.md": "qnn:htp"}
+LAST_LINES = {"README.md": r"\(1, 10\)", "api.md": r"\[np.int64.*\]", "npu.md": "hit"}
 
 
 @pytest.mark.parametrize(

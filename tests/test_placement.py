@@ -147,6 +147,16 @@ def test_a_sequence_stays_inside_its_engine():
         assert_like_onnx_runtime(session, model, d.inputs)
 
 
+def test_the_sums_of_a_dynamically_quantized_product_stay_on_the_cpu():
+    d = Draw(0)
+    stored, scale, zero_point = d.DynamicQuantizeLinear(d.x((64, 64)), outputs=3)
+    sums = d.MatMulInteger(stored, d.random.integers(-60, 60, (64, 64), "int8"), zero_point)
+    model = d.model(d.MatMul(d.Mul(d.Cast(sums, to=1), scale), d.kernel((64, 64))))
+    with partly_on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert layout(session)[1] == ("qnn:htp", "MatMul")
+
+
 def test_tflite_is_split_too():
     b, random = tflite_models.dense(rows=16, width=64, units=64), np.random.default_rng(0)
     middle = b.graph.outputs.pop()

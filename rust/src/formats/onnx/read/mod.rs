@@ -48,6 +48,8 @@ struct Reader<'m> {
     dequantized: HashMap<Id, (Id, Label)>,
     /// Integers that a node has made or used as they are, so they can get no quantization.
     plain: HashSet<Id>,
+    /// The sums of an integer product, until they are scaled down.
+    unscaled: HashSet<Id>,
 }
 
 impl Model {
@@ -60,6 +62,7 @@ impl Model {
             readers: HashMap::new(),
             dequantized: HashMap::new(),
             plain: HashSet::new(),
+            unscaled: HashSet::new(),
         };
         for (name, value) in &constants {
             reader.add_edge(name, value.clone().map(|value| (Form::Fixed, value)));
@@ -147,7 +150,9 @@ impl<'m> Reader<'m> {
         let is_read = |name: &&String| self.readers.contains_key(*name);
         let makes: Vec<Id> =
             last.output.iter().filter(is_read).map(|name| self.ids[&**name]).collect();
-        let storage = self.settle_storage(node, last, &makes);
+        let storage = self
+            .check_scaled(node, &reads, &makes)
+            .and_then(|()| self.settle_storage(node, last, &makes));
         let source = |id: Id| self.dequantized.get(&id).map_or(id, |(source, _)| *source);
         let mut reads: Vec<Id> = reads.iter().copied().map(source).collect();
         let bounds = tail.iter().flat_map(|&i| &model.nodes[i].input[1..]);
@@ -176,6 +181,18 @@ impl<'m> Reader<'m> {
         let step = self.program.steps.last().filter(|step| step.refusal().is_none());
         self.plain.extend(step.iter().flat_map(|step| step.reads.iter().chain(&step.makes)));
         tail
+    }
+
+    /// Keeps the product of a dynamically quantized model together on the CPU.
+    fn check_scaled(&mut self, node: &proto::Node, reads: &[Id], makes: &[Id]) -> Refusable<()> {
+        let reads_sums = reads.iter().any(|id| self.unscaled.contains(id));
+        if node.op_type.ends_with("Integer") || (reads_sums && node.op_type != "Mul") {
+            self.unscaled.extend(makes);
+        }
+        match reads_sums {
+            true => Err("it reads the sums of an integer product, which overflow float16".into()),
+            false => Ok(()),
+        }
     }
 
     /// Has readers of the node's output read its input instead, if that can carry the quantization.
