@@ -88,34 +88,25 @@ def test_a_precompiled_model_is_not_checked(add_one):
         assert session.placement.check.startswith("not checked")
 
 
-def scaled():
+OUT_OF_REACH = {
+    "large input": lambda d: d.Mul(d.input(np.float32([1, 1e6])), 0.5),
+    "large output": lambda d: d.Mul(d.input(np.float32([1, 1e3])), 100.0),
+    "NaN": lambda d: d.Neg(d.input(np.float32([1, np.nan]))),
+    "underflow": lambda d: d.Log(d.Add(d.input(np.float32([1, 0])), 1e-10)),
+    "mask as an output": lambda d: d.Where(d.Less(x := d.input(np.float32([1, -1])), 0.0), -1e9, x),
+    "large integer": lambda d: d.Neg(d.input(np.int64([2**40, 1]))),
+    "large product": lambda d: d.Mul(d.input(np.int64([2**20])), d.input(np.int64([2**20]))),
+    "lowest factor": lambda d: d.Mul(d.input(np.int64([-4])), 600_000_000),
+    "wrapping product": lambda d: d.Mul(d.input(np.int32([9999])), np.int32(1664525)),
+    "sum past float32": lambda d: d.CumSum(d.input(np.int64([5000001] * 4 + [1])), 0),
+    "neighbours past float32": lambda d: d.ArgMax(d.input(np.int64([2**24, 2**24 + 1]))),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_REACH)
+def test_values_that_the_device_cannot_hold_go_to_the_cpu(name):
     d = Draw(0)
-    return d.model(d.Mul(d.x([2]), 100.0))
-
-
-def logarithm():
-    d = Draw(0)
-    return d.model(d.Log(d.Add(d.x([2]), 1e-10)))
-
-
-def product_of_integers():
-    d = Draw(0)
-    return d.model(d.Mul(d.input(np.int64([1, 1])), d.input(np.int64([1, 1]))))
-
-
-@pytest.mark.parametrize(
-    ("model", "inputs"),
-    [
-        (scaled(), {"x0": np.float32([1, 1e6])}),
-        (scaled(), {"x0": np.float32([1, 1e3])}),
-        (scaled(), {"x0": np.float32([1, np.nan])}),
-        (logarithm(), {"x0": np.float32([1, 0])}),
-        (product_of_integers(), {"x0": np.int64([2**40, 1]), "x1": np.int64([1, 1])}),
-        (product_of_integers(), {"x0": np.int64([2**20, 1]), "x1": np.int64([2**20, 1])}),
-    ],
-    ids=["large input", "large output", "NaN", "underflow", "large integer", "large product"],
-)
-def test_values_that_the_device_cannot_hold_go_to_the_cpu(model, inputs):
+    model, inputs = d.model(OUT_OF_REACH[name](d)), d.inputs
     with on_qnn(model) as session, pytest.raises(InputError, match="on the device"):
         session.run_sync(inputs)
     with (
@@ -168,6 +159,28 @@ def test_verify_takes_free_shapes_and_tflite(shapes):
 
 
 def test_verify_needs_two_sides(add_one):
-    for model, device in ((MODEL, "cpu"), (add_one, "qnn")):
+    for model, device in (
+        (MODEL, "cpu"),
+        (add_one, "qnn"),
+        (onnx_models.identity("float64", [1]), "qnn"),
+    ):
         with pytest.raises(UnsupportedError, match="nothing to compare"):
             npuasync.verify_sync(model, device=device)
+
+
+def test_an_engine_that_was_absent_does_not_spoil_later_checks(monkeypatch):
+    on_qnn(MODEL).close()
+    with monkeypatch.context() as patched:
+        patched.setenv("NPUASYNC_ORT_LIBRARY", "/absent")
+        with on_qnn(MODEL, sample=INPUTS) as session:
+            assert session.placement.check.startswith("not checked")
+    with on_qnn(MODEL, sample=INPUTS) as session:
+        assert session.placement.check.startswith("passed on the sample")
+
+
+def test_a_request_falls_back_after_its_model_was_replaced(tmp_path):
+    (path := tmp_path / "model").write_bytes(MODEL)
+    with on_qnn(path, fallback=True) as session, pytest.warns(FallbackWarning):
+        path.unlink()
+        path.write_bytes(onnx_models.mlp(rows=1, seed=1).SerializeToString())
+        assert_like_onnx_runtime(session, MODEL, {"x": INPUTS["x"] * 1e6})

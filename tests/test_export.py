@@ -156,3 +156,52 @@ def test_a_stored_file_of_version_1(options):
             assert_like_onnx_runtime(
                 session, stored_model(), {"x": INPUTS["x"].reshape(16, 16)[:rows]}
             )
+
+
+def test_another_signature_is_compiled_anew(tmp_path):
+    model, inputs = (
+        tflite_models.two_signatures(),
+        dict.fromkeys(("a_right", "b_left"), np.float32([2, 4])),
+    )
+    with on_qnn(model, graph="subtract") as session:
+        session.export_sync(tmp_path / "exported")
+    with on_qnn(tmp_path / "exported", graph="divide") as session:
+        assert_right(session, inputs, oracles.run_tflite(model, inputs, "divide"))
+
+
+@pytest.mark.parametrize("shapes", [SHAPES[1], SHAPES[::-1]])
+def test_any_of_its_shapes_is_restored(exported, shapes):
+    with on_qnn(exported, shapes=shapes, cache=False) as session:
+        assert session.cache_state == "hit"
+
+
+def test_a_failed_check_travels_with_it(shim, new_shim, tmp_path):
+    shim["corrupt"] = 1
+    with pytest.warns(FallbackWarning), on_qnn(onnx_models.mlp(rows=1), fallback=True) as session:
+        session.export_sync(tmp_path / "exported")
+    new_shim()
+    with pytest.raises(npuasync.UnsupportedError, match="is all zeros"):
+        on_qnn(tmp_path / "exported")
+
+
+def test_tflite_parts_hold_only_their_own_weights(tmp_path):
+    b, random = tflite_models.Builder(), np.random.default_rng(0)
+    x = b.input("x", [16, 256])
+    for layer in range(8):
+        weights = b.constant(random.normal(0, 0.1, (256, 256)).astype("f"))
+        b.op(
+            "FULLY_CONNECTED",
+            [x, weights, -1],
+            [made := b.tensor(f"m{layer}", [16, 256])],
+            "FullyConnectedOptions",
+        )
+        b.op(
+            "ATAN2",
+            [made, b.constant(np.ones((16, 256), "f"))],
+            [x := b.tensor(f"a{layer}", [16, 256])],
+        )
+    b.graph.outputs, inputs = [x], {"x": random.normal(size=(16, 256)).astype("f")}
+    with pytest.warns(FallbackWarning), on_qnn(b.encode(), fallback=True) as session:
+        assert_right(session, inputs, oracles.run_tflite(b.encode(), inputs))
+        session.export_sync(tmp_path / "exported")
+    assert (tmp_path / "exported").stat().st_size < 2 * len(b.encode())

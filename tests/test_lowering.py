@@ -131,3 +131,10 @@ def test_tflite_sizes_that_operators_compute(emulator):
     inputs = {"x": np.random.default_rng(0).normal(size=(5, 2, 3)).astype("f")}
     with on_qnn(b.encode()) as session:
         assert_right(session, inputs, oracles.run_tflite(b.encode(), inputs))
+
+
+def test_tflite_shapes_that_the_file_leaves_out(emulator):
+    b = tflite_models.dense(rows=2)
+    b.graph.tensors[-1].shape, inputs = [], {"x": np.ones((2, 8), "f")}
+    with on_qnn(b.encode()) as session:
+        assert_right(session, inputs, oracles.run_tflite(b.encode(), inputs))

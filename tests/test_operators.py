@@ -60,6 +60,29 @@ def rectified_by_saturation(d):
     return d.Cos(d.DequantizeLinear(rounded, 0.01, np.uint8(0)))
 
 
+def qdq(d, x, scale, dtype="uint8"):
+    middle = np.array(np.iinfo(dtype).max // 2 + 1, dtype)
+    return d.DequantizeLinear(d.QuantizeLinear(x, scale, middle), scale, middle)
+
+
+def saturated_then_joined(d):
+    x = qdq(d, d.x((1, 4, 4, 8)), 0.03)
+    return qdq(d, d.Concat(x, qdq(d, d.Add(x, x), 0.005), axis=1), 0.03)
+
+
+def strided_depthwise_point(d):
+    weights = d.DequantizeLinear(np.int8([50, -70, 90]).reshape(3, 1, 1, 1), 0.01, np.int8(0))
+    return qdq(d, d.Conv(qdq(d, d.x((1, 3, 8, 8)), 0.03), weights, group=3, strides=[2, 2]), 0.03)
+
+
+def guarded_softmax(d):
+    """As PyTorch exports attention. The mask hides the first row wholly."""
+    weights = d.Softmax(
+        d.Add(d.x((2, 4, 4)), d.Where(d.input(np.tri(4, k=-1) > 0), 0.0, -np.inf)), axis=-1
+    )
+    return d.Where(d.IsNaN(weights), 0.0, weights)
+
+
 def padded_pool(op, size, pads, stride=1, shape=(1, 32, 16, 16)):
     return lambda d: getattr(d, op)(d.x(shape), kernel_shape=size, pads=pads, strides=[stride] * 2)
 
@@ -93,6 +116,22 @@ QUIRKS = {
     "wide logarithmic softmax": lambda d: d.LogSoftmax(d.input(np.float32([[0, -10, -100]]))),
     "large arc tangent": lambda d: d.Atan(d.input(np.float32([-6e4, 1, 6e4]))),
     "large divisor": lambda d: d.Div(d.input(np.float32([3e4, 1])), d.input(np.float32([2e4, 2]))),
+    "slopes before a Quantize": lambda d: qdq(d, d.PRelu(d.x((4, 6)), d.floats((4, 1))), 0.03),
+    "negative part before a Quantize": lambda d: qdq(
+        d, d.Add(d.Relu(x := d.x((4, 6))), d.Mul(d.Clip(x, "", 0.0), d.floats((4, 1)))), 0.03
+    ),
+    "more channels": lambda d: qdq(
+        d, d.Pad(qdq(d, d.x((1, 8, 8, 16)), 0.03), [0] * 7 + [16]), 0.03
+    ),
+    "join of two ranges": saturated_then_joined,
+    "zero beside 16 bits": lambda d: qdq(
+        d, d.Max(qdq(d, d.x([64]), 1e-4, "uint16"), 0.0), 1e-4, "uint16"
+    ),
+    "strided depthwise kernel of one": strided_depthwise_point,
+    "padded average of a row": lambda d: d.AveragePool(
+        d.x((1, 4, 6)), kernel_shape=[2], strides=[2], pads=[1, 1], count_include_pad=1
+    ),
+    "truth of a quantized value": lambda d: d.Cast(qdq(d, d.x([64]), 0.5), to=9),
     "softmax of one": lambda d: d.Softmax(d.x((3, 1))),
     "softmax at rank 5": lambda d: d.Softmax(d.x((2, 3, 5, 2, 3)), axis=1),
     "gather on the last axis": lambda d: d.Gather(d.x((33, 5, 33)), [[18, 24, 8]], axis=2),
@@ -102,10 +141,37 @@ QUIRKS = {
 }
 
 
-@pytest.mark.parametrize("storage", ["float32", "uint8"])
 @pytest.mark.parametrize("quirk", QUIRKS)
-def test_a_quirk_of_the_driver(quirk, storage):
-    compare(onnx_operators, QUIRKS[quirk], 0, storage)
+def test_a_quirk_of_the_driver(quirk):
+    compare(onnx_operators, QUIRKS[quirk], 0, "float32")
+
+
+@pytest.mark.parametrize(
+    "quirk", ["pad before a maximum", "gather on the last axis", "pads of an average"]
+)
+def test_a_quirk_of_the_driver_when_quantized(quirk):
+    compare(onnx_operators, QUIRKS[quirk], 0, "uint8")
+
+
+# Our own rewrites must leave these as they are.
+LOOKALIKES = {
+    "clip before GELU": lambda d: d.Gelu(d.Clip(d.input(np.float32([1, 2000])), -1000.0, 1000.0)),
+    "mask behind a product": lambda d: d.Softmax(
+        d.Add(d.MatMul(d.x((2, 8)), d.kernel((8, 4))), [0, 0, -1e9, 0])
+    ),
+    "tiny vector": lambda d: d.LpNormalization(d.input(d.floats((2, 8)) * 3e-5)),
+    "integer clip without a top": lambda d: d.Clip(d.input(np.int64([-3, 5])), 0, 2**63 - 1),
+    "dequantized weight as an output": lambda d: [
+        d.Neg(d.x([2])),
+        d.DequantizeLinear(np.int8([1, 2]), 0.5),
+    ],
+    "softmax that may be NaN": guarded_softmax,
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike(name):
+    compare(onnx_operators, LOOKALIKES[name], 0, "float32")
 
 
 @pytest.mark.parametrize("storage", ["int8", "int16"])

@@ -137,6 +137,12 @@ def test_an_empty_tensor_stays_from_the_driver():
         assert_like_onnx_runtime(session, model, d.inputs)
 
 
+def test_a_softmax_that_would_never_finalize_stays_from_the_driver():
+    d = Draw(0)
+    with pytest.raises(UnsupportedError, match="so long a softmax"):
+        on_qnn(d.model(d.Softmax(d.x((1, 2**21)))))
+
+
 def test_a_sequence_stays_inside_its_engine():
     d = Draw(0)
     x = d.x(IMAGE)
@@ -204,15 +210,15 @@ def test_a_chip_without_floats_takes_only_quantized_layers(tmp_path):
         import warnings, npuasync
         warnings.simplefilter("ignore")
         for model in ("float", "quantized"):
-            report = npuasync.verify_sync(model, device="qnn", options=npuasync.Qnn(35))
-            print(report.ok, report.placement[0].device, report.placement[0].nodes[0].reason)
+            with npuasync.compile_sync(model, device="qnn", options=npuasync.Qnn(35)) as session:
+                print(session.device, session.placement[0].nodes[0].reason)
         with npuasync.compile_sync("quantized", device="qnn"):
             with npuasync.compile_sync("quantized", device="qnn", options=npuasync.Qnn(35)) as old:
                 print(old.device, old.placement[0].nodes[0].reason)
     """
     floats, quantized, beside = output_of(source, cwd=tmp_path).splitlines()
-    assert floats.startswith("True cpu the driver refuses FullyConnected of float32")
-    assert quantized == "True qnn:htp None"
+    assert floats.startswith("cpu the driver refuses FullyConnected of float32")
+    assert quantized == "qnn:htp None"
     assert beside.startswith("cpu the HTP emulator crashes with graphs for V68")
 
 

@@ -8,6 +8,7 @@ import npuasync
 
 from support.checks import assert_like_onnx_runtime, on_qnn, output_of
 from support.onnx_models import encoded, node, value
+from support.onnx_operators import Draw
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
@@ -48,7 +49,7 @@ def test_a_shape_follows_from_another_by_its_names():
         ({"x": (1, 65)}, npuasync.InputError, r"in `shapes`.*\(1, 65\)"),
         ({"x": (2**31, 64)}, npuasync.InputError, "in `shapes`.*GiB"),
         ({}, npuasync.InputError, "needs a shape too"),
-        ({"x": (0, 64)}, ValueError, "must be from 1"),
+        ({"x": (-1, 64)}, ValueError, "must be from 0"),
         ({"x": (1.0, 64)}, TypeError, "must be an integer"),
         ((1, 64), TypeError, "a mapping such as"),
         ([], ValueError, "from 1 to 256 entries"),
@@ -131,3 +132,26 @@ def test_under_auto_the_cpu_answers_while_the_npu_compiles(shim, mlp_bytes, tmp_
             print(session.device, shim.qnn_shim_get(b"calls.graphExecute"))
     """
     assert output_of(source, cwd=tmp_path).splitlines()[-2:] == ["cpu 0", "qnn:htp 1"]
+
+
+def test_an_empty_past_does_not_keep_a_model_from_the_device():
+    d = Draw(0)
+    joined = d.Concat(d.x((1, 0, 64)), d.x((1, 32, 64)), axis=1)
+    model = d.model(d.MatMul(d.Relu(joined), d.kernel((64, 64))))
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "past"
+    with (
+        on_qnn(model, fallback=True) as session,
+        pytest.warns(npuasync.FallbackWarning, match="is empty"),
+    ):
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert session.device == "qnn:htp"
+
+
+def test_a_request_of_an_impossible_shape_changes_nothing():
+    nodes = [node("Reshape", ["x", "shape"], ["rows"]), node("Neg", ["rows"], ["y"])]
+    model = encoded(nodes, [value("x", ["n"])], [value("y", None)], {"shape": [-1, 16]})
+    with on_qnn(model, fallback=True) as session:
+        session.run_sync(np.ones(32))
+        with pytest.raises(npuasync.NpuError, match="cannot be reshaped"):
+            session.run_sync(np.ones(33))
+        assert session.device == "qnn:htp"

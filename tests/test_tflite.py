@@ -249,3 +249,14 @@ def test_an_output_that_gains_too_many_axes_is_refused():
         assert session.run_sync(([1], [1] * 8))["y"].ndim == 8
         with pytest.raises(npuasync.NpuError):
             session.run_sync(([1], [1] * 9))
+
+
+def test_sizes_that_the_data_chooses_may_shrink():
+    b = tflite_models.Builder()
+    b.op("WHERE", [b.input("mask", [16], "bool")], [found := b.tensor("found", [None, 1], "int64")])
+    b.op("CAST", [found], [b.output("y", [None, 1])])
+    with npuasync.compile_sync(b.encode()) as session:
+        for count in (8, 3, 12, 2):
+            assert session.run_sync(np.arange(16) < count)["y"].ravel().tolist() == list(
+                range(count)
+            )

@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
 def _variant(text: str) -> dict[str, tuple[int, ...]]:
     """A name may hold any character, so only a shape before a comma ends an entry."""
     entry = r"(.+?)=(\d+(?:x\d+)*)(?:,|$)"
-    if not re.fullmatch(f"(?:{entry})+", text):
+    if not re.fullmatch(f"(?>{entry})+", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not like ids=1x128,mask=1x128")
     return {name: tuple(map(int, sizes.split("x"))) for name, sizes in re.findall(entry, text)}
 

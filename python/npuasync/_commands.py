@@ -87,7 +87,9 @@ def compile(options: argparse.Namespace) -> None:
         **_common(options),
     ) as session:
         if not session.placement and any(
-            not isinstance(size, int) for spec in session.inputs for size in spec.shape or [None]
+            not isinstance(size, int)
+            for spec in session.inputs
+            for size in ([None] if spec.shape is None else spec.shape)
         ):
             shapes = ", ".join(f"{spec.name!r} {spec.shape}" for spec in session.inputs)
             raise ValueError(f"the model has free dimensions, so it needs --shape: {shapes}")

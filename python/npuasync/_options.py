@@ -98,7 +98,7 @@ def _variants(shapes: Shapes | None) -> list[list[tuple[str, list[int]]]]:
             _check_type("an input's name in shapes", name, str, "text")
             _check_type(f"the shape of {name!r}", shape, Iterable, "a sequence of sizes")
             for size in shape:
-                _check_count(f"a size of {name!r} in shapes", size, _LARGEST_COUNT)
+                _check_count(f"a size of {name!r} in shapes", size, _LARGEST_COUNT, least=0)
     return [[(name, list(shape)) for name, shape in entry.items()] for entry in entries]
 
 
@@ -124,8 +124,8 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def _check_count(name: str, count: int, most: int) -> None:
+def _check_count(name: str, count: int, most: int, least: int = 1) -> None:
     if not hasattr(count, "__index__"):
         raise TypeError(f"{name} must be an integer, not {count!r}")
-    if not 1 <= operator.index(count) <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, not {count}")
+    if not least <= operator.index(count) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {count}")

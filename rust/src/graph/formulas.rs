@@ -1,6 +1,7 @@
 //! Functions that several formats have, written in the graph's operators.
 
 use super::movement::wrap;
+use super::passes::LARGEST_FLOAT;
 use super::{Binary, Op, Reduction, Refusable, Term, Unary, Value};
 use crate::tensor::DType;
 
@@ -52,6 +53,28 @@ impl<'b> Term<'b> {
         rounded_up.select(quotient - 1.0, quotient)
     }
 
+    /// With the sign of `divisor` if `floored`, else with its own.
+    pub fn remainder(self, divisor: Self, floored: bool) -> Refusable<Self> {
+        if !self.value().is_plain_integer() {
+            return Err("float16 is too coarse for a remainder".into());
+        }
+        Ok(self - divisor * if floored { self.floor_div(divisor) } else { self / divisor })
+    }
+
+    /// A filler or a bound for this term, as operators hold it.
+    pub fn narrowed(self, number: f64) -> Refusable<f32> {
+        match self.value().is_plain_integer() && f64::from(number as f32) != number {
+            true => Err(format!("its constant {number} is too large")),
+            false => Ok(number as f32),
+        }
+    }
+
+    /// Where a softmax of these scores is NaN, as a mask hides their whole row.
+    pub fn hidden_rows(self) -> Self {
+        let largest = self.reduce(Reduction::Max, &[self.rank() - 1]);
+        (self * 0.0 + largest).binary(Binary::Less, self.number(-LARGEST_FLOAT / 2.0))
+    }
+
     pub fn xor(self, other: Self) -> Self {
         let both = self.binary(Binary::And, other);
         self.binary(Binary::Or, other).binary(Binary::And, both.unary(Unary::Not))
@@ -89,16 +112,27 @@ impl<'b> Term<'b> {
         bias.filter(|_| inner_bias.is_none()).map_or(scaled, |bias| scaled + bias)
     }
 
-    /// The Euclidean norm. Scaled first, as the squares would overflow float16.
-    pub fn norm(self, axes: &[usize]) -> Self {
+    /// Its largest magnitude along `axes`, and itself over that. Unscaled squares would overflow.
+    fn scaled_down(self, axes: &[usize]) -> (Self, Self) {
         let largest = self.unary(Unary::Abs).reduce(Reduction::Max, axes);
         let largest = largest.clip(SMALLEST_DIVISOR, f32::INFINITY);
-        (self / largest).square().reduce(Reduction::Sum, axes).unary(Unary::Sqrt) * largest
+        (largest, self / largest)
     }
 
-    /// A norm of zero gives zeros.
-    pub fn divide_by_norm(self, norm: Self) -> Self {
-        self / norm.clip(SMALLEST_DIVISOR, f32::INFINITY)
+    /// The Euclidean norm.
+    pub fn norm(self, axes: &[usize]) -> Self {
+        let (largest, scaled) = self.scaled_down(axes);
+        scaled.square().reduce(Reduction::Sum, axes).unary(Unary::Sqrt) * largest
+    }
+
+    /// Over its Euclidean norm, or else over the sum of its magnitudes. Zeros stay zeros.
+    pub fn unit(self, axes: &[usize], is_euclidean: bool) -> Self {
+        let (_, scaled) = self.scaled_down(axes);
+        let norm = match is_euclidean {
+            true => scaled.square().reduce(Reduction::Sum, axes).unary(Unary::Sqrt),
+            false => scaled.unary(Unary::Abs).reduce(Reduction::Sum, axes),
+        };
+        scaled / norm.clip(SMALLEST_DIVISOR, f32::INFINITY)
     }
 
     /// Of integers that lie in `0..depth`, with the new axis at `axis`.
@@ -113,7 +147,8 @@ impl<'b> Term<'b> {
     /// The last axis of `indices` holds an index for each of this term's first axes.
     pub fn gather_nd(self, indices: Self) -> Refusable<Self> {
         let (shape, places) = (self.shape(), indices.shape());
-        let (&depth, leading) = places.split_last().ok_or("its indices are a scalar")?;
+        let (&depth, leading) =
+            places.split_last().filter(|(depth, _)| **depth > 0).ok_or("it has no indices")?;
         let (sizes, rest) = shape.split_at(depth);
         let indices = match indices.value().reals() {
             _ if depth == 1 => indices.reshape(leading).as_indices(sizes[0])?,

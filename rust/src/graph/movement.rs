@@ -11,6 +11,11 @@ impl<'b> Term<'b> {
         self.builder.node(op, &[&[source], others].concat(), source.value().shaped(shape))
     }
 
+    /// For an operator that moves elements in some of its forms.
+    pub(super) fn apply(self, op: Op, shape: &[usize]) -> Self {
+        if op.moves() { self.moved(op, &[], shape) } else { self.compute(op, &[], shape) }
+    }
+
     pub fn reshape(self, shape: &[usize]) -> Self {
         let value = self.value();
         if *value.shape == *shape {

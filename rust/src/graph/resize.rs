@@ -98,9 +98,9 @@ impl Term<'_> {
             shape.len() == 4 && changed.clone().all(|(axis, _)| spatial.contains(axis))
         });
         let samplings = [Sampling::Asymmetric, Sampling::HalfPixel, Sampling::AlignCorners];
-        let conventions =
+        let mut conventions =
             [false, true].into_iter().flat_map(|linear| samplings.map(|it| (linear, it)));
-        let native = conventions.clone().find(|&(linear, sampling)| {
+        let native = conventions.find(|&(linear, sampling)| {
             let fits = |(axis, taps): &(usize, Taps)| {
                 taps.is_close_to(&sampling.taps(linear, shape[*axis], taps.0.len()))
             };
@@ -112,10 +112,7 @@ impl Term<'_> {
                 changed.for_each(|(axis, taps)| output[*axis] = taps.0.len());
                 let count = output.remove(channels);
                 output.push(count);
-                self.along(channels, |image| match (Op::Resize { linear, sampling }) {
-                    op if op.moves() => image.moved(op, &[], &output),
-                    op => image.compute(op, &[], &output),
-                })
+                self.along(channels, |image| image.apply(Op::Resize { linear, sampling }, &output))
             }
             _ => changed.fold(self, |x, (axis, taps)| x.resample(*axis, taps)),
         }

@@ -30,14 +30,15 @@ impl<'b> Term<'b> {
         self.builder.values.borrow()[self.id].data.is_some()
     }
 
-    /// `None` for an input or a constant.
+    /// The operator behind any reshapes. `None` for an input or a constant.
     pub fn maker(self) -> Option<Op> {
-        self.builder
-            .nodes
-            .borrow()
-            .iter()
-            .rfind(|node| node.output == self.id)
-            .map(|it| it.op.clone())
+        let nodes = self.builder.nodes.borrow();
+        let node = nodes.iter().rfind(|node| node.output == self.id)?;
+        if node.op == Op::Reshape {
+            self.builder.term(node.inputs[0]).maker()
+        } else {
+            Some(node.op.clone())
+        }
     }
 
     /// Counts a negative axis from the end.

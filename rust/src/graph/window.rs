@@ -149,9 +149,6 @@ impl<'b> Term<'b> {
             return self.as_row(|row| row.pool(pooling, window.lifted()));
         }
         let output = window.output_shape(&shape, shape[rank - 1])?;
-        Ok(match Op::Pool(pooling, window) {
-            op if op.moves() => self.moved(op, &[], &output),
-            op => self.compute(op, &[], &output),
-        })
+        Ok(self.apply(Op::Pool(pooling, window), &output))
     }
 }

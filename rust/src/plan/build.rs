@@ -163,7 +163,11 @@ impl Draft {
             Spec { domain, ..spec.expect("the part reads it").clone() }
         };
         stage.reads = graph.inputs.iter().zip(inputs).map(read).collect();
-        stage.makes.iter_mut().for_each(|spec| spec.domain = outputs);
+        // A caller would take a saturated mask for the model's own number.
+        let is_inner = |spec: &&mut Spec| {
+            program.outputs.iter().all(|&id| program.edges[id].name != spec.name)
+        };
+        stage.makes.iter_mut().filter(is_inner).for_each(|spec| spec.domain = outputs);
         passes::cancel_transposes(&graph)
     }
 

@@ -99,7 +99,7 @@ impl Cache {
     pub fn digest(&self, file: &Stamped) -> Result<String> {
         let read = || Ok(Made { value: key(file.digest()?), is_lasting: true });
         match file.len >= LARGE_FILE && file.is_settled() {
-            true => Ok(self.get_or_make(&key(("digest", file)), read)?.0),
+            true => Ok(self.get_or_make(&key(("digest", file.stamp())), read)?.0),
             false => Ok(read()?.value),
         }
     }

@@ -134,11 +134,14 @@ impl Target {
         let unchecked =
             |why: &dyn std::fmt::Display| verdict(false, format!("not checked on {origin}: {why}"));
         let inputs = sample.map_or_else(|| generate(variant), Ok)?;
-        let ran = Reference::new(self, variant)
-            .and_then(|reference| Ok((reference.run(&inputs)?, reference)));
-        let (expected, reference) = match ran {
-            Ok(ran) => ran,
-            Err(error @ (Error::OutOfMemory { .. } | Error::File { .. })) => return Err(error),
+        let reference = match Reference::new(self, variant) {
+            Ok(reference) => reference,
+            // The next process may have the engine.
+            Err(error) => return unchecked(&error).map(|made| Made { is_lasting: false, ..made }),
+        };
+        let expected = match reference.run(&inputs) {
+            Ok(expected) => expected,
+            Err(error @ Error::OutOfMemory { .. }) => return Err(error),
             Err(error) => return unchecked(&error),
         };
         let differences = match compare_stages(variant, context, &expected, Guards::Inputs) {
@@ -154,10 +157,9 @@ impl Target {
             } else if found.is_blank {
                 return fail("is all zeros");
             }
-            let mut allowed = match found.precision {
-                Precision::Float if !variant.is_quantized => 0.1,
-                _ => 0.25,
-            };
+            let is_loose =
+                found.is_coarse(variant.is_quantized) || found.precision == Precision::Exact;
+            let mut allowed = if is_loose { 0.25 } else { 0.1 };
             if gross_error(found) > allowed {
                 // Behind a choice such as an argmax, the CPU's own result jumps with the least noise.
                 let specs = specs(&variant.inputs)?;

@@ -1,12 +1,10 @@
 //! How far a device's tensor is from the CPU's.
 
-use crate::graph::passes::LARGEST_FLOAT;
+use crate::graph::passes::{LARGEST_FLOAT, is_mask};
 use crate::tensor::{Quantization, TensorRef};
 
 /// A smaller root mean square counts as this, so that noise around zero is no large error.
 const LEAST_MAGNITUDE: f64 = 0.05;
-/// From here down a number only hides an element, as the lowest float16 does too.
-const MASK: f64 = -1e9;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Precision {
@@ -39,7 +37,7 @@ impl Difference {
         };
         let (ours, theirs) = (device.reals(quantization), cpu.reals(quantization));
         let counts = |&(&got, &wanted): &(&f64, &f64)| {
-            wanted.is_finite() && !(wanted <= MASK && got <= -LARGEST_FLOAT / 2.0)
+            wanted.is_finite() && !(wanted < 0.0 && is_mask(wanted) && got <= -LARGEST_FLOAT / 2.0)
         };
         let (mut errors, mut squares, mut unequal, mut compared) = (0.0, 0.0, 0.0, 0);
         let (mut largest, mut largest_value, mut all_zero) = (0f64, 0f64, true);
@@ -61,6 +59,11 @@ impl Difference {
         };
         let is_blank = all_zero && largest_value > 4.0 * step;
         Self { precision, relative, unequal, largest, is_blank, compared }
+    }
+
+    /// Whether more noise than float16's is to be expected.
+    pub fn is_coarse(&self, is_model_quantized: bool) -> bool {
+        self.precision == Precision::Quantized || is_model_quantized
     }
 
     /// The measure that suits the precision.

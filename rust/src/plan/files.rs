@@ -1,24 +1,28 @@
 //! Reading and writing whole files.
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::fs::{File, Metadata};
+use std::hash::Hash;
+use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{Error, Result};
 use crate::tensor::Memory;
 
 /// A file that is read again later, and must then be the same.
-#[derive(Clone, Hash)]
+#[derive(Clone)]
 pub struct Stamped {
     pub path: PathBuf,
     pub len: u64,
     modified: Option<SystemTime>,
     /// The inode, and when it last changed. No program can set that time back.
     identity: Option<(u64, Duration)>,
+    held: Option<Arc<Mutex<File>>>,
 }
 
 impl Stamped {
@@ -44,6 +48,7 @@ impl Stamped {
             len: metadata.len(),
             modified: metadata.modified().ok(),
             identity,
+            held: None,
         })
     }
 
@@ -51,9 +56,25 @@ impl Stamped {
         File::open(&self.path).map_err(|error| Error::file(&self.path, &error))
     }
 
+    /// From now on it is read as it is, even once it is deleted or another takes its name.
+    pub fn hold(&mut self) -> Result<()> {
+        let file = self.open()?;
+        self.check_unchanged().map(|()| self.held = Some(Arc::new(file.into())))
+    }
+
+    /// Whether its path still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        let essence = |it: &Self| (it.len, it.modified, it.identity.map(|(inode, _)| inode));
+        Self::new(&self.path).is_ok_and(|now| essence(&now) == essence(self))
+    }
+
     pub fn check_unchanged(&self) -> Result<()> {
-        let now = Self::new(&self.path)?;
-        match (now.len, now.modified) == (self.len, self.modified) {
+        let is_same = |now: Metadata| (now.len(), now.modified().ok()) == (self.len, self.modified);
+        match self
+            .held
+            .as_ref()
+            .map_or_else(|| self.is_in_place(), |file| file.lock().metadata().is_ok_and(is_same))
+        {
             true => Ok(()),
             false => Err(Error::Model(format!(
                 "{:?} has changed since it was opened; compile it again",
@@ -63,8 +84,22 @@ impl Stamped {
     }
 
     pub fn read(&self) -> Result<Bytes> {
-        let bytes = read_all(self.open()?, self.len, &self.path);
+        let read = |file: &mut File| {
+            // Not mapped: a mapped file that someone truncates kills the process.
+            let mut memory = Memory::allocate(self.len as usize)?;
+            let read = file.rewind().and_then(|()| file.read_exact(memory.fill(0)));
+            read.map(|()| Bytes::from_owner(memory))
+                .map_err(|error| Error::file(&self.path, &error))
+        };
+        let bytes = match &self.held {
+            Some(file) => read(&mut file.lock()),
+            None => read(&mut self.open()?),
+        };
         self.check_unchanged().and(bytes)
+    }
+
+    pub fn stamp(&self) -> impl Hash {
+        (&self.path, self.len, self.modified, self.identity)
     }
 
     /// Whether any later write would change the stamp. File systems keep time in ticks.
@@ -84,13 +119,6 @@ impl Stamped {
             }
         }
     }
-}
-
-/// Read rather than mapped: a mapped file that someone truncates kills the process.
-pub fn read_all(mut file: File, len: u64, path: &Path) -> Result<Bytes> {
-    let mut memory = Memory::allocate(len as usize)?;
-    file.read_exact(memory.fill(0)).map_err(|error| Error::file(path, &error))?;
-    Ok(Bytes::from_owner(memory))
 }
 
 pub const TEMPORARY_PREFIX: &str = ".npuasync-";

@@ -15,7 +15,8 @@ impl Spec {
     pub fn admit(&self, tensor: TensorRef) -> Result<()> {
         let name = &self.name;
         let outside = if tensor.dtype.is_float() {
-            let most = LARGEST_FLOAT as f32;
+            // The device saturates to just below the largest float16.
+            let most = LARGEST_FLOAT as f32 - 512.0;
             let least = if self.domain.has_masks { f32::NEG_INFINITY } else { -most };
             (!is_within(tensor, least, most)).then(|| "NaN or a number past float16's range".into())
         } else {
@@ -53,9 +54,7 @@ fn is_within(tensor: TensorRef, least: f32, most: f32) -> bool {
     match tensor.dtype {
         DType::F16 => {
             let halves = tensor.bytes.as_chunks().0.iter().map(|&bytes| f16::from_ne_bytes(bytes));
-            let has_masks = least.is_infinite();
-            halves
-                .fold(true, |all, x| all & (x.is_finite() | (has_masks & (x == f16::NEG_INFINITY))))
+            halves.map(f16::to_f32_const).fold(true, both)
         }
         _ => tensor.bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).fold(true, both),
     }

@@ -135,7 +135,7 @@ impl Plan {
         };
         let inputs = self.inputs();
         let shapes = match (&given, variants.declared.first()) {
-            (Some(given), _) => given.iter().map(|tensor| tensor.view().shape.into()).collect(),
+            (Some(given), _) => shapes_of(&given.iter().map(Tensor::view).collect::<Vec<_>>()),
             (None, Some(shapes)) => shapes.clone(),
             (None, None) => sample::guess(inputs, &vec![None; inputs.len()]),
         };

@@ -130,6 +130,7 @@ impl Opening {
                 return plan.options.listed_shapes(&plan.signature()).map(|_| plan);
             }
         };
+        let export = export.filter(|export| export.graph == options.graph);
         let (target, cache) = Target::open(model, unit, &options, export)?;
         let fixed = target.inputs.iter().map(|spec| spec.fixed_shape()).collect::<Option<Vec<_>>>();
         let listed = options.listed_shapes(&Signature::new(&target.inputs, &target.outputs))?;

@@ -116,7 +116,7 @@ impl Portable {
     /// The whole model on the CPU, as it came.
     pub fn load(&self) -> Result<Arc<dyn Executable>> {
         match (&self.content, self.format) {
-            (Content::File(file), Format::Onnx) => {
+            (Content::File(file), Format::Onnx) if file.is_in_place() => {
                 let loaded = onnxruntime::Onnx::load(
                     self.onnxruntime()?,
                     onnxruntime::Source::File(&file.path),
@@ -125,7 +125,7 @@ impl Portable {
                 file.check_unchanged()?;
                 Ok(Arc::new(loaded?))
             }
-            _ => self.load_bytes(self.own_bytes()?, self.graph.as_deref()),
+            _ => self.load_bytes(self.bytes()?, self.graph.as_deref()),
         }
     }
 

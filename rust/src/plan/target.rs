@@ -46,6 +46,8 @@ pub struct Ready {
 pub struct Group {
     pub variants: Vec<Ready>,
     pub cache: CacheState,
+    /// Whether it is on the CPU as no build could be made.
+    pub has_failed: bool,
     /// For an export, unless it can be had again without compiling.
     build: Option<Build>,
 }
@@ -88,12 +90,13 @@ impl Target {
         let digest =
             cache::key((own, model.weight_digests(&interface.external_files, &options.cache)?));
         let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
-        // Shapes that are compiled later must not depend on what becomes of the file.
-        if options.shapes.is_empty()
-            && inputs.iter().any(|spec| spec.fixed_shape().is_none())
-            && let Ok(bytes) = model.bytes()
-        {
-            model.content = Content::Bytes(bytes);
+        // Later shapes, and requests that fall back, must not depend on what becomes of the file.
+        let compiles_later =
+            options.shapes.is_empty() && inputs.iter().any(|spec| spec.fixed_shape().is_none());
+        match (compiles_later.then(|| model.bytes()), &mut model.content) {
+            (Some(Ok(bytes)), content) => *content = Content::Bytes(bytes),
+            (_, Content::File(file)) => file.hold()?,
+            _ => {}
         }
         let (soc_model, fallback, cache) =
             (options.soc_model, options.falls_back(), options.cache.clone());
@@ -184,7 +187,10 @@ impl Target {
         if shapes.len() > 1 && self.share_weights == Some(true) && !self.driver.shares_weights {
             return Ok(self.build(&shapes, Style::Shared)?.value);
         }
-        group.build.clone().map_or_else(|| Ok(self.obtain(&shapes, true)?.0), Ok)
+        group
+            .build
+            .clone()
+            .map_or_else(|| Ok(self.obtain(&shapes, group.cache != CacheState::Rebuilt)?.0), Ok)
     }
 
     /// The shapes of each build that the export has for this device.
@@ -229,12 +235,13 @@ impl Target {
             if self.exported_builds().all(|exported| exported.id != build.id) {
                 self.cache.remove(&self.key(group));
             }
-            outcome = attempt(false).map(|(loaded, build, _)| (loaded, build, CacheState::Rebuilt));
+            outcome = crate::error::contain_panic(|| attempt(false))
+                .map(|(loaded, build, _)| (loaded, build, CacheState::Rebuilt));
         }
         match outcome.and_then(|(loaded, build, cache)| Ok((loaded?, build, cache))) {
             Ok((variants, build, cache)) => {
                 let build = Some(build).filter(|_| !self.cache.contains(&self.key(group)));
-                Ok(Group { variants, cache, build })
+                Ok(Group { variants, cache, has_failed: false, build })
             }
             Err(error) if !self.fallback => Err(error),
             Err(error) => {
@@ -243,6 +250,7 @@ impl Target {
                 Ok(Group {
                     variants: group.iter().map(on_cpu).collect::<Result<_>>()?,
                     cache: state,
+                    has_failed: true,
                     build: None,
                 })
             }
@@ -255,9 +263,6 @@ impl Target {
         placement: Placement,
         verdict: Option<Verdict>,
     ) -> Result<Ready> {
-        if !self.fallback {
-            placement.require_device(self.id())?;
-        }
         Ok(Ready { shapes, executable: self.cpu()?, placement, verdict })
     }
 
@@ -276,6 +281,9 @@ impl Target {
                 let reason =
                     format!("the check of {} against the CPU {}", self.id(), verdict.summary);
                 placement = Placement::on_cpu(&self.model.labels, &reason);
+                if !self.fallback {
+                    placement.require_device(self.id())?;
+                }
             }
             placement.check = Some(verdict.summary.clone());
             match verdict.failed {
@@ -301,13 +309,17 @@ impl Target {
         let sample = sample.and_then(|sample| sample::refit(sample, &shapes));
         let digests: Option<Vec<u128>> =
             sample.as_ref().map(|all| all.iter().map(|it| xxh3_128(it.view().bytes)).collect());
-        let checked = cache::key((&build.id, &shapes, &device.library, &device.name));
+        let built = cache::key((&build.id, &shapes));
+        let checked = format!("{built}/{}", cache::key((&device.library, &device.name)));
         let key = format!("{checked}/{}", cache::key(digests));
-        // An export does not hold its sample, so its verdict stands for any caller without one.
-        let mut exported = self.export.iter().flat_map(|export| &export.verdicts);
-        match exported
-            .find(|it| it.key == key || (sample.is_none() && it.key.starts_with(&checked)))
-        {
+        // An export does not hold its sample, so its verdict stands for any caller without one: a
+        // pass on the same device, and a failure on any.
+        let stands = |it: &&Verdict| {
+            it.key == key
+                || (sample.is_none()
+                    && it.key.starts_with(if it.failed { &built } else { &checked }))
+        };
+        match self.export.iter().flat_map(|export| &export.verdicts).find(stands) {
             Some(verdict) => Ok(verdict.clone()),
             None => {
                 Ok(self.cache.get_or_make(&key, || self.check(variant, context, sample, &key))?.0)

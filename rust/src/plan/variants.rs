@@ -4,9 +4,11 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::cache::CacheState;
 use super::placement::{Placement, Status, Warning};
 use super::recipe::{Build, Shapes, Verdict};
-use super::target::{Group, Target};
+use super::target::{Group, Ready, Target};
+use super::zero_rows::is_empty_batch;
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, show_shape};
@@ -46,8 +48,16 @@ impl Variants {
     /// Compiles the shapes that are known ahead.
     pub fn start(&self, sample: Option<Vec<Tensor>>) -> Result<()> {
         let sample = sample.map(|sample| self.sample.get_or_init(|| sample));
+        let exported = self.target.exported_groups();
+        let is_wanted =
+            |group: &&Vec<Shapes>| group.iter().any(|shapes| self.declared.contains(shapes));
         if !self.declared.is_empty() {
-            return self.prepare(&self.declared);
+            let is_exported =
+                self.declared.iter().all(|shapes| exported.iter().flatten().any(|it| it == shapes));
+            return match is_exported {
+                true => exported.iter().filter(is_wanted).try_for_each(|group| self.prepare(group)),
+                false => self.prepare(&self.declared),
+            };
         }
         if self.answers_meanwhile {
             self.target.cpu()?;
@@ -55,7 +65,7 @@ impl Variants {
             self.status
                 .update(Placement::on_cpu(&self.target.model.labels, &reason), self.status.cache());
         }
-        self.target.exported_groups().iter().try_for_each(|group| self.prepare(group))?;
+        exported.iter().try_for_each(|group| self.prepare(group))?;
         let views: Option<Vec<TensorRef>> =
             sample.map(|sample| sample.iter().map(Tensor::view).collect());
         match views.and_then(|views| self.lacks(&views)) {
@@ -81,11 +91,9 @@ impl Variants {
         let group = self.target.prepare(shapes, self.sample.get().map(|sample| &sample[..]));
         self.release_cpu();
         let group = group?;
-        for ready in &group.variants {
-            self.status.update(ready.placement.clone(), group.cache);
-            if let Some(text) = ready.placement.fallback_warning(self.target.id()) {
-                self.status.warn_once(Warning::Fallback, text);
-            }
+        // The shapes of one request may be at fault, which it learns from the CPU.
+        if !(group.has_failed && self.declared.is_empty()) {
+            group.variants.iter().for_each(|ready| self.publish(ready, group.cache));
         }
         let mut groups = self.groups.lock();
         groups.push(group.into());
@@ -102,20 +110,25 @@ impl Variants {
         Ok(())
     }
 
-    fn find(&self, inputs: &[TensorRef]) -> Option<Arc<dyn Executable>> {
+    fn publish(&self, ready: &Ready, cache: CacheState) {
+        self.status.update(ready.placement.clone(), cache);
+        if let Some(text) = ready.placement.fallback_warning(self.target.id()) {
+            self.status.warn_once(Warning::Fallback, text);
+        }
+    }
+
+    /// A group, and the position of the variant in it.
+    fn find(&self, inputs: &[TensorRef]) -> Option<(Arc<Group>, usize)> {
         let mut groups = self.groups.lock();
-        let fits = |shapes: &Shapes| {
-            shapes.iter().zip(inputs).all(|(shape, input)| **shape == *input.shape)
+        let fits = |ready: &Ready| {
+            ready.shapes.iter().zip(inputs).all(|(shape, input)| **shape == *input.shape)
         };
-        let (position, executable) =
-            groups.iter().enumerate().rev().find_map(|(position, group)| {
-                Some((
-                    position,
-                    group.variants.iter().find(|ready| fits(&ready.shapes))?.executable.clone(),
-                ))
-            })?;
+        let search = |(position, group): (usize, &Arc<Group>)| {
+            Some((position, group.variants.iter().position(fits)?))
+        };
+        let (position, variant) = groups.iter().enumerate().rev().find_map(search)?;
         groups[position..].rotate_left(1);
-        Some(executable)
+        Some((groups.last()?.clone(), variant))
     }
 
     /// The shapes to compile for these inputs, if any.
@@ -125,10 +138,9 @@ impl Variants {
         is_new.then(|| shapes_of(inputs))
     }
 
-    /// No device takes an empty tensor, so there is nothing to compile.
+    /// Zero rows leave nothing to compute.
     fn is_emptied(&self, inputs: &[TensorRef]) -> bool {
-        let pairs = || inputs.iter().zip(&self.target.inputs);
-        pairs().any(|(input, spec)| input.bytes.is_empty() && spec.fixed_shape().is_none())
+        inputs.iter().zip(&self.target.inputs).any(|(input, spec)| is_empty_batch(spec, input))
     }
 
     /// Whether every request that it will ever take runs on the CPU.
@@ -182,14 +194,19 @@ impl Executable for Variants {
         let on_cpu = || self.target.cpu()?.execute(inputs, load);
         loop {
             return match self.find(inputs) {
-                Some(variant) => match variant.execute(inputs, load) {
-                    Err(Error::Input(why)) if self.target.fallback => on_cpu().inspect(|_| {
-                        let text =
-                            format!("a request ran on the CPU, as will others like it: {why}");
-                        self.status.warn_once(Warning::Values, text);
-                    }),
-                    outcome => outcome,
-                },
+                Some((group, variant)) if group.has_failed && self.declared.is_empty() => {
+                    on_cpu().inspect(|_| self.publish(&group.variants[variant], group.cache))
+                }
+                Some((group, variant)) => {
+                    match group.variants[variant].executable.execute(inputs, load) {
+                        Err(Error::Input(why)) if self.target.fallback => on_cpu().inspect(|_| {
+                            let text =
+                                format!("a request ran on the CPU, as will others like it: {why}");
+                            self.status.warn_once(Warning::Values, text);
+                        }),
+                        outcome => outcome,
+                    }
+                }
                 None if self.answers_meanwhile || self.is_emptied(inputs) => on_cpu(),
                 None if !self.declared.is_empty() => Err(self.undeclared(inputs)),
                 // It was evicted since the scheduler asked.

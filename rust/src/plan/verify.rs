@@ -9,7 +9,7 @@ use super::stages::Guards;
 use super::target::Target;
 use super::{ALONE, sample};
 use crate::backends::Executable;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::Tensor;
 
@@ -31,11 +31,8 @@ pub struct Output {
 
 impl Output {
     fn new(name: &str, found: &Difference, variant: &Variant) -> Self {
-        let tolerance = match found.precision {
-            Precision::Exact => 0.03,
-            Precision::Float if !variant.is_quantized => 0.03,
-            _ => 0.1,
-        };
+        let is_loose = found.is_coarse(variant.is_quantized) && found.precision != Precision::Exact;
+        let tolerance = if is_loose { 0.1 } else { 0.03 };
         let (error, largest) = (found.error(), found.largest);
         Self {
             name: name.into(),
@@ -51,19 +48,20 @@ impl Target {
     pub fn verify(&self, shapes: &Shapes, given: Option<&[Tensor]>) -> Result<Report> {
         let build = self.build(std::slice::from_ref(shapes), Style::Plain)?.value;
         let (variant, context) = (&build.variants[0], self.load_context(&build)?);
+        let placement = Placement::of(variant, self.id());
+        if !variant.uses_device() {
+            let why = placement.fallback_warning(self.id()).unwrap_or_default();
+            return Err(Error::Unsupported(format!("there is nothing to compare: {why}")));
+        }
         let inputs = given
             .and_then(|given| sample::refit(given, shapes))
             .map_or_else(|| generate(variant), Ok)?;
         let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
         let expected = self.cpu()?.execute(&views, ALONE)?;
-        let chain = variant
-            .uses_device()
-            .then(|| self.chain(variant, context.as_ref(), Guards::IntegerInputs))
-            .transpose()?;
-        let made = chain.as_ref().map(|chain| chain.execute(&views, ALONE)).transpose()?;
-        let specs = chain.as_ref().map_or(&self.outputs[..], |chain| chain.outputs());
+        let chain = self.chain(variant, context.as_ref(), Guards::IntegerInputs)?;
+        let (made, specs) = (chain.execute(&views, ALONE)?, chain.outputs());
         let compare = |(index, expected): (usize, &Tensor)| {
-            let made = made.as_ref().map_or(expected, |made| &made[index]);
+            let made = &made[index];
             let found = Difference::between(
                 made.view(),
                 expected.view(),
@@ -76,17 +74,8 @@ impl Target {
             Some(bad) => self.first_divergence(shapes, &inputs, &variant.outputs[bad])?,
             None => None,
         };
-        let precision = match variant.uses_device() {
-            false => "that of the CPU",
-            true if variant.is_quantized => "quantized",
-            true => "float16",
-        };
-        Ok(Report {
-            placement: Placement::of(variant, self.id()),
-            precision,
-            outputs,
-            first_divergence,
-        })
+        let precision = if variant.is_quantized { "quantized" } else { "float16" };
+        Ok(Report { placement, precision, outputs, first_divergence })
     }
 
     /// Compiles again with every value as an output. If each of the device's is close enough, the

@@ -5,12 +5,13 @@
 use crate::backends::{Executable, Load};
 use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec, Tensors};
 
+pub fn is_empty_batch(spec: &TensorSpec, input: &TensorRef) -> bool {
+    input.shape.first() == Some(&0)
+        && spec.shape.as_ref().is_none_or(|dims| dims[0].size().is_none())
+}
+
 /// `None` where the inputs have rows, or some output would not be empty.
 pub fn answer(executable: &dyn Executable, inputs: &[TensorRef], load: Load) -> Option<Tensors> {
-    let is_empty_batch = |spec: &TensorSpec, input: &TensorRef| {
-        input.shape.first() == Some(&0)
-            && spec.shape.as_ref().is_none_or(|dims| dims[0].size().is_none())
-    };
     let pairs = || executable.inputs().iter().zip(inputs);
     if !pairs().any(|(spec, input)| is_empty_batch(spec, input)) {
         return None;

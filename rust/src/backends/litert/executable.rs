@@ -32,6 +32,9 @@ pub struct Tflite {
     outputs: Vec<TensorSpec>,
     threads: Option<usize>,
     compile_time: Duration,
+    /// State that cannot be reset is shed with the interpreter. So are sizes that the data chose:
+    /// LiteRT would keep them for the next run, and crash.
+    is_single_use: bool,
 }
 
 struct Idle {
@@ -59,6 +62,7 @@ impl Tflite {
         let model = Arc::new(Model::create(engine, &bytes, &parsed.rewrite()?).map_err(refused)?);
         let specs =
             |edges: &[Endpoint]| edges.iter().map(|edge| edge.spec.clone()).collect::<Vec<_>>();
+        let is_single_use = parsed.interface.has_hidden_state || parsed.has_varying_sizes()?;
         let interface = Arc::new(parsed.interface);
         let (inputs, mut outputs) = (specs(&interface.inputs), specs(&interface.outputs));
         // Freed before the weights are packed, which is when memory peaks.
@@ -85,6 +89,7 @@ impl Tflite {
         Ok(Self {
             idle: Mutex::new(Idle { instances, alone_for: Duration::ZERO }),
             compile_time: started.elapsed(),
+            is_single_use,
             model,
             interface,
             inputs,
@@ -100,8 +105,7 @@ impl Tflite {
         } else if load.expected >= SHORTEST_PARALLEL_RUN {
             idle.alone_for += load.expected;
         }
-        let wide = !self.interface.has_hidden_state
-            && idle.alone_for > self.compile_time * COMPILES_TO_EARN;
+        let wide = !self.is_single_use && idle.alone_for > self.compile_time * COMPILES_TO_EARN;
         let threads = self.threads.unwrap_or(if wide { cores() } else { 1 });
         let evicted: Vec<Instance> =
             idle.instances.extract_if(.., |other| other.threads != threads).collect();
@@ -136,8 +140,7 @@ impl Executable for Tflite {
         }
         let mut instance = self.take_instance(inputs, load)?;
         let outputs = instance.run(inputs)?;
-        // State that cannot be reset is shed with the interpreter.
-        if !self.interface.has_hidden_state {
+        if !self.is_single_use {
             self.idle.lock().instances.push(instance);
         }
         Ok(outputs)

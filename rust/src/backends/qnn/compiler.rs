@@ -88,7 +88,7 @@ impl Compiler {
         })
     }
 
-    /// Graph `i` is named `names[i]`. With `share_weights`, equal weights are stored once.
+    /// Each graph comes with its name. With `share_weights`, equal weights are stored once.
     pub fn compile(
         &self,
         graphs: &[(String, Graph)],

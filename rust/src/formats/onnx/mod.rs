@@ -66,12 +66,17 @@ impl Model {
     /// The files that hold its weights, relative to its folder.
     pub fn external_files(&self) -> Result<BTreeSet<String>> {
         let mut tensors = Vec::new();
-        visit(&self.graph, 0, &mut |graph, nodes| {
+        let mut collect = |graph: &proto::Graph, nodes: &[proto::Node]| {
             let attributes = nodes.iter().flat_map(|node| &node.attribute);
             tensors.extend(attributes.filter_map(|attribute| attribute.tensor.clone()));
             tensors.extend(initializers(graph)?);
             Ok(())
-        })?;
+        };
+        visit(&self.graph, 0, &mut collect)?;
+        for function in &self.header.functions {
+            let proto::Function { node } = decode(function)?;
+            visit(&proto::Graph { node, ..Default::default() }, 0, &mut collect)?;
+        }
         let external = tensors.into_iter().filter(|tensor| tensor.data_location == 1);
         let entries = external.flat_map(|tensor| tensor.external_data);
         Ok(entries.filter(|entry| entry.key == "location").map(|entry| entry.value).collect())

@@ -19,6 +19,12 @@ pub struct Model {
 }
 
 #[derive(Clone, Message)]
+pub struct Function {
+    #[prost(bytes = "bytes", repeated, tag = "7")]
+    pub node: Vec<Bytes>,
+}
+
+#[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,

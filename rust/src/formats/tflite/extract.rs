@@ -11,11 +11,11 @@ use crate::graph::{Form, Id, Program};
 
 impl Model<'_> {
     /// A model that computes `outputs` from `inputs`, which are edges of its `program`. Options are
-    /// opaque and can only be referred to, so the part holds all the bytes of the whole.
+    /// opaque and can only be referred to, so the part holds the old bytes from `tables_start` on.
     pub fn extract(&self, program: &Program, inputs: &[Id], outputs: &[Id]) -> Result<Vec<u8>> {
         let main = &self.subgraphs[self.entry];
-        let (mut tensors, mut buffers) =
-            (old(&main.tensors), old(&self.root.tables(model::BUFFERS)?));
+        let (old_buffers, start) = (self.root.tables(model::BUFFERS)?, self.tables_start()?);
+        let (mut tensors, mut buffers) = (old(&main.tensors), old(&old_buffers));
         let described = |id: Id| -> Result<Vec<(usize, Value)>> {
             let mut fields = typed_like(main.tensors[id], &[tensor::NAME])?;
             fields.push((tensor::SHAPE, indices(&program.value(id).shape)));
@@ -52,14 +52,46 @@ impl Model<'_> {
         }
         operators.reverse();
         let mut root = self.root_with(tensors, operators, inputs, outputs)?;
+        if start > 0 {
+            let others =
+                self.subgraphs.iter().enumerate().filter(|(index, _)| *index != self.entry);
+            let used = needed
+                .iter()
+                .map(|&id| &main.tensors[id])
+                .chain(others.flat_map(|(_, it)| &it.tensors));
+            let used: HashSet<usize> =
+                used.map(|table| table.index(tensor::BUFFER)).collect::<Result<_>>()?;
+            for (index, table) in old_buffers.iter().enumerate() {
+                let data = Some(table.vector::<1>(buffer::DATA)?.as_flattened())
+                    .filter(|data| !data.is_empty() && used.contains(&index));
+                buffers[index] = Value::Table(
+                    data.map(|data| (buffer::DATA, Value::Bytes(data.into())))
+                        .into_iter()
+                        .collect(),
+                );
+            }
+        } else {
+            root.extend(kept(self.root, &model::OTHER_OBJECTS)?);
+        }
         root.push((model::BUFFERS, Value::Vector(buffers)));
         root.extend(kept(self.root, &[model::OPERATOR_CODES])?);
-        let mut bytes = write_prefix(&Value::Table(root), b"TFL3");
+        let mut bytes = write_prefix(&Value::Table(root), b"TFL3", start);
         let relocations = self.relocations(bytes.len())?;
-        bytes.extend_from_slice(self.bytes);
+        bytes.extend_from_slice(&self.bytes[start..]);
         for (at, patch) in relocations {
             bytes[at..at + patch.len()].copy_from_slice(&patch);
         }
         Ok(bytes)
+    }
+
+    /// Where the subgraphs and operator codes begin. Converters put the weights before them, so a
+    /// part can do without the others'. It is 0 for a file that counts offsets from its start.
+    fn tables_start(&self) -> Result<usize> {
+        let codes = self.root.tables(model::OPERATOR_CODES)?;
+        let mut start = self.root.target(model::OPERATOR_CODES)?.unwrap_or(usize::MAX);
+        for table in self.subgraphs.iter().map(|subgraph| &subgraph.table).chain(&codes) {
+            start = start.min(table.position).min(table.vtable()?);
+        }
+        Ok(if self.relocations(0)?.is_empty() { start - start % 64 } else { 0 })
     }
 }

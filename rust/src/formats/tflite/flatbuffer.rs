@@ -32,10 +32,14 @@ impl<'a> Table<'a> {
         Ok(Self { buffer, position: follow(buffer, 0)? })
     }
 
+    pub fn vtable(self) -> Result<usize> {
+        let to_vtable = i32::from_le_bytes(read(self.buffer, self.position)?) as isize;
+        self.position.checked_add_signed(-to_vtable).ok_or_else(out_of_bounds)
+    }
+
     /// Where the field is stored, unless it has its default.
     pub fn field(self, slot: usize) -> Result<Option<usize>> {
-        let to_vtable = i32::from_le_bytes(read(self.buffer, self.position)?) as isize;
-        let vtable = self.position.checked_add_signed(-to_vtable).ok_or_else(out_of_bounds)?;
+        let vtable = self.vtable()?;
         let entry = |at: usize| read(self.buffer, vtable + at).map(u16::from_le_bytes);
         let offset = if 4 + 2 * slot < entry(0)?.into() { entry(4 + 2 * slot)? } else { 0 };
         Ok((offset != 0).then(|| self.position + usize::from(offset)))
@@ -93,15 +97,15 @@ pub enum Value {
     Bytes(Vec<u8>),
 }
 
-/// The bytes that, placed before the old buffer, make `root` its root.
-pub fn write_prefix(root: &Value, identifier: &[u8; 4]) -> Vec<u8> {
+/// The bytes that, placed before the old buffer from `start` on, make `root` its root.
+pub fn write_prefix(root: &Value, identifier: &[u8; 4], start: usize) -> Vec<u8> {
     let mut writer = Writer { bytes: [[0; 4], *identifier].concat(), old_targets: Vec::new() };
     writer.fill(0, root);
     // Weights keep the alignment that they had.
     let len = writer.bytes.len().next_multiple_of(64);
     writer.bytes.resize(len, 0);
     for (cell, position) in std::mem::take(&mut writer.old_targets) {
-        writer.set(cell, len + position - cell);
+        writer.set(cell, len + position - start - cell);
     }
     writer.bytes
 }

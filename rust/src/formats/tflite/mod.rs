@@ -7,6 +7,7 @@ mod operators;
 mod read;
 mod rewrite;
 mod schema;
+mod sizes;
 
 use std::collections::{HashMap, HashSet};
 

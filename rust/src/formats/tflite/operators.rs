@@ -91,6 +91,10 @@ impl<'b> Node<'_, 'b> {
         numbers.ok_or_else(|| format!("its input {slot} is not a constant"))
     }
 
+    fn axes(&self) -> Refusable<Vec<usize>> {
+        self.integers(1)?.into_iter().map(|axis| self.input(0)?.axis(axis)).collect()
+    }
+
     fn option<const N: usize>(&self, slot: usize) -> [u8; N] {
         self.options.and_then(|options| options.scalar(slot).ok()).unwrap_or([0; N])
     }
@@ -142,6 +146,12 @@ impl<'b> Node<'_, 'b> {
             return Err(NO_TRANSLATION.into());
         }
         let x = self.input(0)?;
+        let data = &self.inputs[..if self.op == "RESHAPE" { 1 } else { self.inputs.len() }];
+        if ["RESHAPE", "MAXIMUM", "MINIMUM"].contains(&self.op)
+            && !data.iter().flatten().all(|it| it.value().is_stored_like(&self.outputs[0]))
+        {
+            return Err("LiteRT ignores that its scales differ".into());
+        }
         let pieces =
             |x: Term<'b>, axis: usize| x.split(axis, self.outputs.iter().map(|it| it.shape[axis]));
         Ok(match self.op {
@@ -162,14 +172,13 @@ impl<'b> Node<'_, 'b> {
             let activates = ["ADD", "SUB", "MUL", "DIV"].contains(&self.op);
             return if activates { self.activated(result, 0) } else { Ok(result) };
         }
-        let axes = || {
-            self.integers(1)?.into_iter().map(|axis| x.axis(axis)).collect::<Refusable<Vec<_>>>()
-        };
         if let Some(reduction) = reduction_of(self.op) {
-            return Ok(x.reduce(reduction, &axes()?).reshape(self.shape()));
+            return Ok(x.reduce(reduction, &self.axes()?).reshape(self.shape()));
+        }
+        if let Some(unary) = unary_of(self.op) {
+            return Ok(x.unary(unary));
         }
         Ok(match self.op {
-            op if unary_of(op).is_some() => x.unary(unary_of(op).expect("matched")),
             "QUANTIZE" | "DEQUANTIZE" | "DENSIFY" => x,
             "CAST" if !x.value().is_quantized() && !self.outputs[0].is_quantized() => {
                 x.cast(self.outputs[0].dtype)
@@ -183,14 +192,17 @@ impl<'b> Node<'_, 'b> {
             "SQUARED_DIFFERENCE" => (x - self.input(1)?).square(),
             "POW" if !x.value().is_plain_integer() => x.pow(self.input(1)?),
             "FLOOR_DIV" => x.floor_div(self.input(1)?),
-            "FLOOR_MOD" => x - self.input(1)? * x.floor_div(self.input(1)?),
+            "FLOOR_MOD" => x.remainder(self.input(1)?, true)?,
             "SELECT" if x.shape() == *self.shape() => x.select(self.input(1)?, self.input(2)?),
             "SELECT_V2" => x.select(self.input(1)?, self.input(2)?),
-            "REDUCE_ANY" => x.reduce_truth(Reduction::Max, &axes()?).reshape(self.shape()),
-            "REDUCE_ALL" => x.reduce_truth(Reduction::Min, &axes()?).reshape(self.shape()),
+            "REDUCE_ANY" => x.reduce_truth(Reduction::Max, &self.axes()?).reshape(self.shape()),
+            "REDUCE_ALL" => x.reduce_truth(Reduction::Min, &self.axes()?).reshape(self.shape()),
             "CUMSUM" => {
-                let op =
-                    Op::CumSum { axis: axes()?[0], exclusive: self.flag(0), reverse: self.flag(1) };
+                let op = Op::CumSum {
+                    axis: self.axes()?[0],
+                    exclusive: self.flag(0),
+                    reverse: self.flag(1),
+                };
                 x.compute(op, &[], self.shape())
             }
             "SOFTMAX" => match f32::from_le_bytes(self.option(0)) {
@@ -198,7 +210,7 @@ impl<'b> Node<'_, 'b> {
                 beta => (x * f64::from(beta)).softmax(x.axis(-1)?, Op::Softmax),
             },
             "LOG_SOFTMAX" => x.softmax(x.axis(-1)?, Op::LogSoftmax),
-            "L2_NORMALIZATION" => x.divide_by_norm(x.norm(&[x.axis(-1)?])),
+            "L2_NORMALIZATION" => x.unit(&[x.axis(-1)?], true),
             _ => self.layer(x)?,
         })
     }
@@ -269,16 +281,13 @@ impl<'b> Node<'_, 'b> {
             let sizes = self.integers(slot)?.into_iter().map(usize::try_from);
             sizes.collect::<Result<_, _>>().map_err(|_| format!("its input {slot} is negative"))
         };
-        let axes = || {
-            self.integers(1)?.into_iter().map(|axis| x.axis(axis)).collect::<Refusable<Vec<_>>>()
-        };
         let padded = |padding| sizes(1).map(|amounts| x.pad(padding, amounts.as_chunks().0));
         Ok(match self.op {
             "RESHAPE" | "SQUEEZE" | "EXPAND_DIMS" => x.reshape(output),
             "TILE" | "BROADCAST_TO" => x.tile(output),
-            "TRANSPOSE" => x.transpose(&axes()?),
-            "REVERSE_V2" => axes()?.into_iter().fold(x, Term::flip),
-            "CONCATENATION" => self.activated(Term::concat(&all()?, x.axis(self.int(0))?), 1)?,
+            "TRANSPOSE" => x.transpose(&self.axes()?),
+            "REVERSE_V2" => self.axes()?.into_iter().fold(x, Term::flip),
+            "CONCATENATION" if !self.flag(1) => Term::concat(&all()?, x.axis(self.int(0))?),
             "PACK" => {
                 let (axis, mut part) =
                     (self.int(1).rem_euclid(output.len() as i64) as usize, output.clone());
@@ -294,9 +303,9 @@ impl<'b> Node<'_, 'b> {
                 .fold(x, |x, (axis, start)| x.slice(axis, start, 1, output[axis])),
             "STRIDED_SLICE" => self.strided_slice(x)?,
             "PAD" => padded(Padding::Constant(0.0))?,
-            "PADV2" => padded(Padding::Constant(
-                self.input(2)?.value().scalar().ok_or("its filler is not a constant")? as f32,
-            ))?,
+            "PADV2" => padded(Padding::Constant(x.narrowed(
+                self.input(2)?.value().scalar().ok_or("its filler is not a constant")?,
+            )?))?,
             "MIRROR_PAD" => {
                 padded(if self.flag(0) { Padding::Symmetric } else { Padding::Reflect })?
             }

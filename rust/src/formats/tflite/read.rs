@@ -9,44 +9,14 @@ use crate::error::{Error, Result};
 use crate::graph::{Edge, Form, Id, Program, Value};
 use crate::tensor::{DType, Shape, Tensors};
 
-/// The sizes of their outputs depend on data, or nothing is known of them.
-const UNPREDICTABLE: [&str; 7] = ["BUILTIN", "CUSTOM", "IF", "NON_MAX", "UNIQUE", "WHERE", "WHILE"];
-/// Their outputs' sizes do not depend on their integer operands, as those of others may.
-const INDEXED: [&str; 4] = ["DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"];
-/// Their first operand gives sizes, where that of others is data.
-const SIZED_BY_FIRST: [&str; 5] = ["BROADCAST_ARGS", "FILL", "RANDOM", "SPLIT", "TRANSPOSE_CONV"];
-
 impl Operator<'_> {
-    pub(super) fn reads_only_shapes(&self) -> bool {
-        ["SHAPE", "RANK"].contains(&&*self.label.op)
-    }
-
-    fn is(&self, prefixes: &[&str]) -> bool {
-        prefixes.iter().any(|prefix| self.label.op.starts_with(prefix))
-    }
-
-    /// Whether its outputs' shapes are the same in every run.
-    fn has_fixed_outputs(&self, program: &Program) -> bool {
-        let is_settled = |(slot, id): (usize, &Option<Id>)| {
-            let Some(id) = *id else { return true };
-            let value = program.value(id);
-            let is_integer = value.is_plain_integer() && program.edges[id].form == Form::Fixed;
-            let may_be_size =
-                self.is(&["RANGE"]) || (is_integer && (slot > 0 || self.is(&SIZED_BY_FIRST)));
-            let is_data = self.is(&INDEXED) || super::operators::is_elementwise(&self.label.op);
-            program.edges[id].form != Form::Varying
-                && (value.data.is_some() || !may_be_size || is_data)
-        };
-        !self.is(&UNPREDICTABLE) && self.inputs.iter().enumerate().all(is_settled)
-    }
-
     /// Whether it gives the same in every run.
     fn is_constant(&self, program: &Program) -> bool {
         let is_known = |&id: &Id| match self.reads_only_shapes() {
             true => program.edges[id].form == Form::Fixed,
             false => program.value(id).data.is_some(),
         };
-        !self.is(&UNPREDICTABLE)
+        !self.is_opaque()
             && !self.is(&["RANDOM", "MULTINOMIAL", "DEQUANTIZE", "DENSIFY"])
             && self.inputs.iter().flatten().all(is_known)
     }
@@ -67,7 +37,17 @@ impl Model<'_> {
             ));
         }
         let mut program = self.edges()?;
-        let mut is_stale = operators.iter().any(|operator| operator.is_constant(&program));
+        for (id, _) in self.varying(true)?.into_iter().enumerate().filter(|(_, varies)| *varies) {
+            if program.edges[id].form == Form::Fixed {
+                program.edges[id].form = Form::Varying;
+            }
+        }
+        // A shape that the file leaves out looks like a scalar's.
+        let lacks_shape =
+            |&id: &Id| program.edges[id].form == Form::Fixed && program.value(id).shape.is_empty();
+        let mut is_stale = operators
+            .iter()
+            .any(|it| it.is_constant(&program) || it.outputs.iter().any(lacks_shape));
         for (&id, shape) in program.inputs.clone().iter().zip(shapes) {
             is_stale |= program.value(id).shape != *shape;
             program.set_value(id, program.value(id).shaped(shape));
@@ -81,12 +61,13 @@ impl Model<'_> {
             });
             let made = made.flat_map(|operator| operator.outputs.iter().copied());
             let made: Vec<Id> = made.filter(|&id| program.edges[id].form == Form::Fixed).collect();
-            let tensors = probe(self.extract(&program, &program.inputs, &made)?)?;
-            probed.extend(made.into_iter().zip(tensors));
+            if !made.is_empty() {
+                let tensors = probe(self.extract(&program, &program.inputs, &made)?)?;
+                probed.extend(made.into_iter().zip(tensors));
+            }
         }
         for operator in &operators {
-            let (is_fixed, is_constant) =
-                (operator.has_fixed_outputs(&program), operator.is_constant(&program));
+            let is_constant = operator.is_constant(&program);
             let mut is_folded = is_constant;
             for &id in &operator.outputs {
                 let found = probed.remove(&id);
@@ -94,9 +75,6 @@ impl Model<'_> {
                 if let Some(tensor) = found.as_ref().map(|tensor| tensor.view()) {
                     let data = is_constant.then(|| tensor.bytes.to_vec().into());
                     program.set_value(id, Value { data, ..program.value(id).shaped(tensor.shape) });
-                }
-                if !is_fixed && program.edges[id].form == Form::Fixed {
-                    program.edges[id].form = Form::Varying;
                 }
             }
             if !is_folded {

@@ -27,7 +27,7 @@ pub type Patch = (usize, Vec<u8>);
 
 impl Model<'_> {
     pub fn rewrite(&self) -> Result<Rewrite> {
-        let prefix = write_prefix(&self.new_root()?, b"TFL3");
+        let prefix = write_prefix(&self.new_root()?, b"TFL3", 0);
         let (shift, mut hidden_while_loading) = (prefix.len(), Vec::new());
         for subgraph in &self.subgraphs {
             for &op in &subgraph.operators {
@@ -93,7 +93,7 @@ impl Model<'_> {
 
         let mut root = self.root_with(tensors, operators, &inputs, &outputs)?;
         root.push((model::OPERATOR_CODES, Value::Vector(codes)));
-        root.extend(kept(self.root, &[model::BUFFERS])?);
+        root.extend(kept(self.root, &[&model::OTHER_OBJECTS[..], &[model::BUFFERS]].concat())?);
         Ok(Value::Table(root))
     }
 
@@ -120,13 +120,11 @@ impl Model<'_> {
             (signature::KEY, Value::Text("main".into())),
             (signature::SUBGRAPH, scalar(self.entry)),
         ]);
-        let mut root = kept(self.root, &model::OTHER_OBJECTS)?;
-        root.extend([
+        Ok(vec![
             (model::VERSION, scalar(self.root.index(model::VERSION)?)),
             (model::SUBGRAPHS, Value::Vector(subgraphs)),
             (model::SIGNATURES, Value::Vector(vec![only_signature])),
-        ]);
-        Ok(root)
+        ])
     }
 }
 

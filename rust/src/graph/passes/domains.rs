@@ -9,6 +9,14 @@ use crate::tensor::DType;
 pub const LARGEST_FLOAT: f64 = f16::MAX.to_f64_const();
 const INTEGER_LIMIT: u64 = 1 << 31;
 
+/// The HTP sums and compares integers along an axis as float32.
+const LARGEST_REDUCED: f64 = (1 << 24) as f64;
+
+/// A number so vast that only its sign matters, as in an attention mask. float16's largest does too.
+pub fn is_mask(number: f64) -> bool {
+    number.abs() >= 1e9
+}
+
 /// What an input or output may hold. A float is otherwise within float16's range.
 #[derive(Clone, Copy, prost::Message)]
 pub struct Domain {
@@ -43,7 +51,8 @@ pub fn domains(graph: &Graph) -> (Vec<Domain>, Domain) {
     let operands = graph.nodes.iter().filter(|node| !node.op.is_heavy() && !node.op.moves());
     let mut constants =
         operands.flat_map(|it| &it.inputs).filter_map(|&id| graph.values[id].reals());
-    let has_masks = constants.any(|numbers| numbers.iter().any(|&x| x <= -LARGEST_FLOAT));
+    let has_masks =
+        constants.any(|numbers| numbers.into_iter().any(|x| is_mask(x) || x == -LARGEST_FLOAT));
     (inputs, Domain { has_masks, ..Domain::default() })
 }
 
@@ -94,7 +103,7 @@ fn wraps(graph: &Graph, select: &Node) -> bool {
 #[derive(Clone, Copy)]
 struct Bound(f64, Option<usize>);
 
-/// Halves the inputs' limits until no 64-bit integer outgrows 32 bits, and none overflows a float.
+/// Halves the inputs' limits until no integer outgrows 32 bits, and none overflows a float.
 fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
     let of_type = |value: &Value| match value.data.is_some() && value.is_plain_integer() {
         true => value.reals().into_iter().flatten().fold(0.0, |most, x| x.abs().max(most)),
@@ -107,7 +116,7 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
         graph.inputs.iter().map(|port| indices[port.id].unwrap_or(INTEGER_LIMIT)).collect();
     'lower: loop {
         for (position, port) in graph.inputs.iter().enumerate() {
-            let (value, most) = (&graph.values[port.id], limits[position] as f64 - 1.0);
+            let (value, most) = (&graph.values[port.id], limits[position] as f64);
             if value.is_plain_integer() {
                 bounds[port.id] = Bound(of_type(value).min(most), Some(position));
             }
@@ -116,17 +125,23 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
             let (input, output) = (&graph.values[node.inputs[0]], &graph.values[node.output]);
             let is_floated = node.op == Op::Convert && input.is_plain_integer();
             let room = match output.dtype {
-                DType::I64 => INTEGER_LIMIT as f64 - 1.0,
-                _ if output.is_plain_integer() => f64::INFINITY,
+                _ if input.is_plain_integer()
+                    && matches!(node.op, Op::Reduce(..) | Op::CumSum { .. }) =>
+                {
+                    LARGEST_REDUCED
+                }
+                _ if output.is_plain_integer() => INTEGER_LIMIT as f64,
                 dtype if is_floated && dtype != DType::Bool => LARGEST_FLOAT,
                 _ => continue,
             };
             let Bound(most, source) = bound(graph, node, &bounds, &limits);
-            if let Some(source) = source.filter(|&source| most > room && limits[source] > 2) {
+            if let Some(source) = source.filter(|&source| most > room && limits[source] > 0) {
                 limits[source] /= 2;
                 continue 'lower;
             }
-            if output.is_plain_integer() {
+            if matches!(node.op, Op::Reduce(reduction, _) if reduction.is_index()) {
+                bounds[node.output] = Bound(input.count() as f64, None);
+            } else if output.is_plain_integer() {
                 bounds[node.output] = Bound(most.min(of_type(output)), source);
             }
         }
@@ -138,11 +153,8 @@ fn bound(graph: &Graph, node: &Node, bounds: &[Bound], limits: &[u64]) -> Bound 
     let data = if node.op.moves() { &node.inputs[..1] } else { &node.inputs[..] };
     let (input, sizes) = (&graph.values[data[0]], data.iter().map(|&id| bounds[id].0));
     let most = match node.op {
-        Op::Reduce(reduction, _) if reduction.is_index() => {
-            return Bound(input.count() as f64, None);
-        }
-        Op::Binary(Binary::Add | Binary::Sub) => sizes.sum(),
-        Op::Binary(Binary::Mul) => sizes.product(),
+        Op::Binary(Binary::Add | Binary::Sub) => sizes.sum::<f64>() + 1.0,
+        Op::Binary(Binary::Mul) => sizes.product::<f64>() + 1.0,
         Op::Binary(Binary::Div) => bounds[data[0]].0,
         Op::CumSum { axis, .. } => sizes.product::<f64>() * input.shape[axis] as f64,
         Op::Reduce(Reduction::Sum, _) => {

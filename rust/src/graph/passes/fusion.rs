@@ -168,6 +168,7 @@ impl<'b> Matcher<'b> {
             let maker = self.maker(x).filter(|_| self.uses[x] == 1)?;
             let (output, constant) = (self.value(x), self.builder.term(constant));
             let size = *output.shape.last().filter(|&&size| constant.is_per_channel(size))?;
+            constant.value().reals().filter(|all| !all.iter().copied().any(super::is_mask))?;
             let mut inputs: Vec<Term> =
                 maker.inputs.iter().map(|&id| self.builder.term(id)).collect();
             let is_all = |slot: usize, number: f64| {

@@ -6,7 +6,7 @@ mod fusion;
 mod layout;
 mod quantization;
 
-pub use domains::{Domain, LARGEST_FLOAT, domains};
+pub use domains::{Domain, LARGEST_FLOAT, domains, is_mask};
 pub use fusion::fuse;
 pub use layout::cancel_transposes;
 pub use quantization::quantize_early;

@@ -65,9 +65,13 @@ fn box_filter<'b>(x: Term<'b>, window: &Window, output: &Value) -> Refusable<Ter
 }
 
 pub fn pad<'b>(x: Term<'b>, padding: Padding, amounts: &[[usize; 2]]) -> Refusable<Term<'b>> {
+    if let Padding::Constant(filler) = padding {
+        storage::check_range(&[filler.into()], x.value().real_dtype(), true)?;
+    }
     let (&[front, back], others) = amounts.split_last().expect("it has an axis");
-    if front == 0 && back > 0 && others.iter().any(|&ends| ends != [0, 0]) {
-        // Together with another axis, the end of the last one would be left unwritten.
+    let is_float_image = x.value().dtype.is_float() && others == [[0, 0]; 3] && x.shape()[3] >= 8;
+    if front == 0 && back > 0 && !is_float_image {
+        // The end of the last axis would be left unwritten.
         let x = pad(x, padding, &[others, &[[0, 0]]].concat())?;
         let mut shape = x.shape();
         let rows = x.reshape(&[x.value().count() / shape[others.len()], shape[others.len()], 1]);

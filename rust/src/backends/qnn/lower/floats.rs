@@ -2,6 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
+use super::ranks::widely;
 use crate::graph::{Binary, Op, Reduction, Term, Unary};
 
 /// `None` where the driver's own operator is sound.
@@ -35,11 +36,7 @@ pub fn rewritten<'b>(op: &Op, inputs: &[Term<'b>]) -> Option<Term<'b>> {
 
 /// Far outside these bounds, within which it reaches zero and overflows, it gives any number.
 fn exp(x: Term) -> Term {
-    // A short last axis is padded to 32 elements, which would all be computed.
-    let shape = x.shape();
-    let is_narrow = shape[shape.len() - 1] < 16;
-    let wide = if is_narrow { x.reshape(&[x.value().count()]) } else { x };
-    wide.clip(-18.0, 12.0).unary(Unary::Exp).reshape(&shape)
+    widely(x, |x| x.clip(-18.0, 12.0).unary(Unary::Exp))
 }
 
 /// Within 4e-4, which is float16's precision.

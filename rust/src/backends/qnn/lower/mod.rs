@@ -49,7 +49,7 @@ pub fn lower(graph: &Graph, validate: Validate) -> Result<Graph, (usize, String)
         let id = outer.map_err(|reason| (builder.step.get(), reason))?.id;
         outputs.push(Port { name: name.clone(), id });
     }
-    Ok(quirks::keep_saturation(builder.finish(inputs, outputs), validate))
+    Ok(quirks::keep_rounding(builder.finish(inputs, outputs), validate))
 }
 
 struct Lowering<'b> {

@@ -1,15 +1,16 @@
 //! Operators that the HTP lacks, limits or gets wrong, and what runs in their place.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::borders::{pad, pool};
-use super::ranks::MAX_RANK;
+use super::ranks::{MAX_RANK, widely};
 use super::{Validate, floats};
-use crate::graph::{Binary, Graph, Node, Op, Refusable, Term, Unary, Value};
+use crate::graph::{Binary, Builder, Graph, Id, Op, Port, Refusable, Term, Unary, Value, Window};
 use crate::tensor::DType;
 
 /// The matrix for a longer running sum would take more than 8 MB.
 const LONGEST_SUM: usize = 2048;
+const LONGEST_SOFTMAX: usize = 1 << 19;
 
 /// `source` is the shape of the first input before it was fitted to the device.
 pub fn emit<'b>(
@@ -25,7 +26,7 @@ pub fn emit<'b>(
     Ok(match *op {
         Op::Reshape => x.reshape(&output.shape).convert(output),
         Op::Convert if output.dtype == DType::Bool && input.dtype != DType::Bool => {
-            x.binary(Binary::NotEqual, x.number(0.0))
+            x.cast(input.real_dtype()).binary(Binary::NotEqual, x.number(0.0))
         }
         Op::Convert => x.convert(output),
         Op::Transpose(ref order) if order.len() > x.rank() => {
@@ -36,14 +37,43 @@ pub fn emit<'b>(
             let rows = input.count() / width;
             on(x.reshape(&[rows, width]), &[rows, output.count() / rows]).reshape(&output.shape)
         }
+        Op::Softmax if input.shape[x.rank() - 1] > LONGEST_SOFTMAX => {
+            return Err("the driver would take minutes to compile so long a softmax".into());
+        }
         Op::Clip { min, max } => clip(x, min, max, output),
-        Op::Conv { ref window, groups: 2.. }
-            if input.shape[0] > 1
-                && window.size == [1, 1]
-                && window.strides != [1, 1]
-                && inputs[1].shape()[2] == 1 =>
+        // A depthwise kernel of one element is misapplied with strides.
+        Op::Conv { ref window, groups: groups @ 2.. }
+            if window.size == [1, 1] && window.strides != [1, 1] && window.pads == [[0, 0]; 2] =>
         {
-            return Err("the driver is wrong for a strided depthwise kernel of 1 on a batch".into());
+            let picked = [1, 2].into_iter().fold(x, |x, axis| {
+                x.slice(axis, 0, window.strides[axis - 1] as i64, output.shape[axis])
+            });
+            emit(
+                &Op::Conv { window: Window::point(2), groups },
+                &[picked, inputs[1], inputs[2]],
+                output,
+                source,
+            )?
+        }
+        // It would give the wider range to the operators before it, which then saturate later.
+        Op::Concat { .. } if output.is_quantized() => {
+            let bounded = |&part: &Term<'b>| match part.value().real_range() {
+                Some((least, most))
+                    if !part.is_constant() && !part.value().is_stored_like(output) =>
+                {
+                    widely(part, |x| {
+                        clip(
+                            x.convert(output),
+                            least as f32,
+                            most as f32,
+                            &output.shaped(&x.shape()),
+                        )
+                    })
+                }
+                _ => part,
+            };
+            let parts: Vec<Term> = inputs.iter().map(bounded).collect();
+            x.builder.node(op.clone(), &parts, output.clone())
         }
         // With an activation behind it, this would not compile.
         Op::Conv { ref window, groups }
@@ -101,6 +131,10 @@ fn clip<'b>(x: Term<'b>, min: f32, max: f32, output: &Value) -> Term<'b> {
     if least + slack > min.into() && max.is_infinite() {
         return x.convert(output);
     }
+    // Beside a ReLU and a `Quantize`, this clip crashes it.
+    if min.is_infinite() && max == 0.0 {
+        return x.cast(input.real_dtype()).binary(Binary::Min, x.number(0.0)).convert(output);
+    }
     let is_sound = if max.is_finite() {
         input.dtype != DType::U16
     } else {
@@ -112,28 +146,38 @@ fn clip<'b>(x: Term<'b>, min: f32, max: f32, output: &Value) -> Term<'b> {
     }
 }
 
-/// The driver drops a `Quantize` together with the `Dequantize` behind it, and with them the
-/// saturation that a model may rely on, as on a ReLU.
-pub fn keep_saturation(mut graph: Graph, validate: Validate) -> Graph {
-    let mut was_float = HashSet::new();
-    for mut node in std::mem::take(&mut graph.nodes) {
+/// The driver drops a `Quantize` together with the `Dequantize` behind it, so their rounding and
+/// saturation are done in floats as well.
+pub fn keep_rounding(graph: Graph, validate: Validate) -> Graph {
+    let builder = Builder::over(graph.values.clone());
+    let (mut was_float, mut terms) = (HashSet::new(), HashMap::new());
+    for node in &graph.nodes {
+        builder.step.set(node.step);
         let (input, output) = (&graph.values[node.inputs[0]], &graph.values[node.output]);
+        let term = |id: &Id| terms.get(id).copied().unwrap_or(builder.term(*id));
+        let inputs: Vec<Term> = node.inputs.iter().map(term).collect();
+        let mut x = builder.node(node.op.clone(), &inputs, output.clone());
         let (converts, follows) = (node.op == Op::Convert, was_float.contains(&node.inputs[0]));
-        let mut clip = None;
-        if output.is_quantized()
-            && ((converts && input.dtype.is_float()) || (follows && (converts || node.op.moves())))
-        {
-            was_float.insert(node.output);
+        if output.is_quantized() {
+            if (converts && input.dtype.is_float()) || (follows && (converts || node.op.moves())) {
+                was_float.insert(node.output);
+            }
         } else if let Some((least, most)) = input.real_range().filter(|_| converts && follows) {
-            let op = Op::Clip { min: least as f32, max: most as f32 };
-            let unclipped = Node { op, inputs: vec![graph.values.len()], ..node };
-            graph.values.push(output.clone());
-            clip = Some(unclipped).filter(|clip| validate(&graph.values, clip).is_ok());
+            let (step, clipped) = ((most - least) / 255.0, || x.clip(least as f32, most as f32));
+            // Finer steps are lost in float16 anyway.
+            let restore = || {
+                Ok(match input.dtype.size() == 1 && step > 1e-4 {
+                    true => (clipped() * (1.0 / step)).unary(Unary::Round) * step,
+                    false => clipped(),
+                })
+            };
+            x = builder.attempt(restore, validate).unwrap_or(x);
         }
-        node.output = clip.as_ref().map_or(node.output, |clip| clip.inputs[0]);
-        graph.nodes.extend([node].into_iter().chain(clip));
+        terms.insert(node.output, x);
     }
-    graph
+    let outputs =
+        graph.outputs.into_iter().map(|port| Port { id: terms[&port.id].id, ..port }).collect();
+    builder.finish(graph.inputs, outputs)
 }
 
 /// The driver takes one slope for each channel.
@@ -149,7 +193,8 @@ fn prelu<'b>(x: Term<'b>, slope: Term<'b>, output: &Value) -> Term<'b> {
             output.clone(),
         );
     }
-    (x.relu() + x.clip(f32::NEG_INFINITY, 0.0) * slope).convert(output)
+    let positive = x.relu();
+    (positive + (x - positive) * slope).convert(output)
 }
 
 /// Joins the axes that stay neighbours. If too many are left, moves one at a time.

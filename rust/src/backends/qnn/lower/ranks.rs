@@ -3,7 +3,7 @@
 //! The driver validates scalars and tensors of rank 5, and then often crashes or fails. So values
 //! are held with one to four axes, and only windows over volumes and transposes see five.
 
-use crate::graph::{Node, Op, Refusable, Value};
+use crate::graph::{Node, Op, Refusable, Term, Value};
 use crate::tensor::Shape;
 
 const USUAL_RANK: usize = 4;
@@ -20,6 +20,13 @@ pub fn held_shape(shape: &[usize]) -> Shape {
     let (joined, rest) =
         shape.split_at(shape.len().saturating_sub(USUAL_RANK - 1).max(1).min(shape.len()));
     [&[joined.iter().product()], rest].concat().into()
+}
+
+/// For elementwise work. A short last axis is padded to 32 elements, which would all be computed.
+pub fn widely<'b>(x: Term<'b>, act: impl FnOnce(Term<'b>) -> Term<'b>) -> Term<'b> {
+    let shape = x.shape();
+    let is_narrow = shape[shape.len() - 1] < 16;
+    act(if is_narrow { x.reshape(&[x.value().count()]) } else { x }).reshape(&shape)
 }
 
 pub fn fit(values: &[Value], node: &Node) -> Refusable<Fitted> {

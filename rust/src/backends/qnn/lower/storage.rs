@@ -6,10 +6,11 @@
 use half::f16;
 
 use super::ranks::{MAX_RANK, held_shape};
+use crate::graph::passes::{LARGEST_FLOAT, is_mask};
 use crate::graph::{Binary, Node, Op, Reduction, Refusable, Term, Value};
 use crate::tensor::{DType, Quantization};
 
-const LEAST_POSITIVE_MASK: f64 = 1e9;
+const SMALLEST_FLOAT: f64 = f16::MIN_POSITIVE_SUBNORMAL.to_f64_const();
 pub const MIXED: &str = "it has both quantized and float operands";
 
 pub fn outer(value: &Value) -> Value {
@@ -40,24 +41,32 @@ pub fn constant(value: &Value, op: &Op) -> Refusable<Value> {
         return Ok(value.clone());
     }
     let held = inner(value)?;
-    let limit = if value.dtype.is_float() { f16::MAX.into() } else { f64::from(i32::MAX) };
-    let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > limit;
     let data = value.data.as_ref().ok_or("an operand has no value")?;
-    if value.dtype == DType::F32 && !data.as_chunks().0.iter().any(is_large) {
+    let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > LARGEST_FLOAT;
+    let is_lost = |x: f64| x != 0.0 && x.abs() < SMALLEST_FLOAT;
+    if let Some(factor) = value.scalar().filter(|&x| *op == Op::Binary(Binary::Mul) && is_lost(x)) {
+        return Err(format!("its factor {factor:e} would be zero in float16"));
+    } else if value.dtype == DType::F32 && !data.as_chunks().0.iter().any(is_large) {
         return Ok(Value { data: Some(data.clone()), ..held });
     }
     let numbers = value.reals().unwrap_or_default();
-    // A mask only has to be vast. As infinity, zero times it would be NaN.
-    let may_mask = value.dtype.is_float() && !op.is_heavy() && *op != Op::Binary(Binary::Div);
-    let is_mask = |x: f64| may_mask && !(0.0..LEAST_POSITIVE_MASK).contains(&x);
-    if let Some(x) = numbers.iter().find(|&&x| !(-limit - 1.0..=limit).contains(&x) && !is_mask(x))
-    {
-        let held = if value.dtype.is_float() { DType::F16 } else { DType::I32 };
-        return Err(format!("its constant {x} does not fit the device's {held}"));
-    }
-    let saturated =
-        numbers.into_iter().map(|x| if is_mask(x) { x.clamp(-limit, limit) } else { x });
-    Ok(Value::constant(held.dtype, &held.shape, saturated))
+    check_range(&numbers, value.dtype, !op.is_heavy() && *op != Op::Binary(Binary::Div))?;
+    // As infinity, zero times a mask would be NaN.
+    let limit = if value.dtype.is_float() { LARGEST_FLOAT } else { f64::INFINITY };
+    Ok(Value::constant(
+        held.dtype,
+        &held.shape,
+        numbers.into_iter().map(|x| x.clamp(-limit, limit)),
+    ))
+}
+
+pub fn check_range(numbers: &[f64], dtype: DType, may_mask: bool) -> Refusable<()> {
+    let (held, fits): (_, &dyn Fn(f64) -> bool) = match dtype.is_float() {
+        true => (DType::F16, &|x| x.abs() <= LARGEST_FLOAT || (may_mask && is_mask(x))),
+        false => (DType::I32, &|x| f64::from(x as i32) == x),
+    };
+    let unfit = numbers.iter().find(|&&x| !fits(x));
+    unfit.map_or(Ok(()), |x| Err(format!("its constant {x} does not fit the device's {held}")))
 }
 
 /// Refuses integers that would differ from the CPU's.
@@ -105,6 +114,10 @@ pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<V
                 return Some(inputs[slot]).filter(|_| !value.dtype.is_float());
             }
             _ if slot == 2 && has_bias => bias(value, &values[0], &values[1])?,
+            // The driver mishandles scales that are far apart.
+            Some(_) if !op.is_heavy() && value.scalar() == Some(0.0) => {
+                exactly_quantized(value, &values, op)?
+            }
             None if value.dtype.is_float() => exactly_quantized(value, &values, op)?,
             None => return Some(inputs[slot]),
             Some(Quantization { axis: None, .. }) => value.converted(&inner(value).ok()?)?,
@@ -120,9 +133,12 @@ pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<V
 fn exactly_quantized(value: &Value, others: &[Value], op: &Op) -> Option<Value> {
     let numbers = value.reals().filter(|_| !op.is_heavy())?;
     let number = Some(numbers[0]).filter(|first| numbers.iter().all(|other| other == first))?;
-    let dtype = others.iter().find(|other| other.is_quantized() && other.data.is_none())?.dtype;
-    let most = dtype.range().1;
-    let scale = if number == 0.0 { 1.0 } else { number.abs() / most };
+    let like = others.iter().find(|other| other.is_quantized() && other.data.is_none())?;
+    if number == 0.0 {
+        return value.converted(like);
+    }
+    let (dtype, most) = (like.dtype, like.dtype.range().1);
+    let scale = number.abs() / most;
     let quantization =
         Some(Quantization::whole(scale as f32, if number < 0.0 { most as i64 } else { 0 }));
     value.converted(&Value { quantization, ..Value::plain(dtype, &[]) })

@@ -59,7 +59,8 @@ impl<'b> Node<'_, 'b> {
         };
         let scale = self.real("scale", (query.shape()[3] as f32).powf(-0.5));
         let mut scores = (query * scale).matmul(shared(key).move_axis(3, 2));
-        if let cap @ 0.001.. = self.real("softcap", 0.0) {
+        let cap = self.real("softcap", 0.0);
+        if cap > 0.0 {
             scores = (scores / cap).unary(Unary::Tanh) * cap;
         }
         if let Some(mask) = self.optional(3) {

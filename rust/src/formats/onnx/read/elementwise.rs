@@ -60,17 +60,17 @@ impl<'b> Node<'_, 'b> {
         let above = |limit: f64| x.binary(Binary::Greater, x.number(limit));
         let exp = |x: Term<'b>| x.unary(Unary::Exp);
         let sigmoid = |x: Term<'b>| x.unary(Unary::Sigmoid);
+        if let Some(unary) = unary_of(self.op()) {
+            return Ok(Some(vec![x.unary(unary)]));
+        } else if let Some(binary) = binary_of(self.op()) {
+            return Ok(Some(vec![self.fold(binary)?]));
+        }
         let result = match self.op() {
-            op if unary_of(op).is_some() => x.unary(unary_of(op).expect("matched")),
-            op if binary_of(op).is_some() => self.fold(binary_of(op).expect("matched"))?,
             "Mean" => self.fold(Binary::Add)? / self.inputs.len() as f64,
             "Pow" if !x.value().is_plain_integer() => x.pow(self.input(1)?),
             "Xor" => x.xor(self.input(1)?),
             "Where" => x.select(self.input(1)?, self.input(2)?),
-            "Mod" if x.value().is_plain_integer() => {
-                let y = self.input(1)?;
-                x - y * if self.flag("fmod") { x / y } else { x.floor_div(y) }
-            }
+            "Mod" => x.remainder(self.input(1)?, !self.flag("fmod"))?,
             "Identity" | "QuantizeLinear" => x,
             "Dropout" if self.constant(2)?.is_none_or(|training| training == [0.0]) => x,
             "Cast" | "CastLike" => x.cast(self.output()?.dtype),
@@ -81,10 +81,12 @@ impl<'b> Node<'_, 'b> {
             "QLinearLeakyRelu" => self.quantized(0)?.leaky_relu(self.float("alpha", 0.01)),
             "Relu" => x.relu(),
             "Clip" => {
-                let bound = |name, slot, default| -> Refusable<f32> {
-                    let bound =
-                        self.constant(slot)?.map_or(self.float(name, default), |it| it[0] as f32);
-                    Ok(if bound.abs() == f32::MAX { bound * f32::INFINITY } else { bound })
+                let bound = |name, slot, default: f32| -> Refusable<f32> {
+                    let bound = self.constant(slot)?.map_or(self.real(name, default), |it| it[0]);
+                    // Exporters give the ends of the dtype for no bound.
+                    let is_open =
+                        bound.abs() >= i64::MAX as f64 && (bound > 0.0) == (default > 0.0);
+                    if is_open { Ok(default) } else { x.narrowed(bound) }
                 };
                 let max = bound("max", 2, f32::INFINITY)?;
                 x.clip(bound("min", 1, f32::NEG_INFINITY)?.min(max), max)
@@ -97,7 +99,7 @@ impl<'b> Node<'_, 'b> {
             "Celu" => (x / real("alpha", 1.0)).unary(Unary::Elu(1.0)) * real("alpha", 1.0),
             "HardSigmoid" => (x * real("alpha", 0.2) + real("beta", 0.5)).clip(0.0, 1.0),
             "ThresholdedRelu" => above(real("alpha", 1.0)).select(x, x.number(0.0)),
-            "Shrink" => {
+            "Shrink" if !x.value().is_plain_integer() => {
                 let is_large =
                     x.unary(Unary::Abs).binary(Binary::Greater, x.number(real("lambd", 0.5)));
                 is_large.select(x - x.unary(Unary::Sign) * real("bias", 0.0), x.number(0.0))

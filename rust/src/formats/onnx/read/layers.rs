@@ -133,7 +133,10 @@ impl<'b> Node<'_, 'b> {
         let mut product = grouped(self.x()?, left, [&batch, &rows, &inner]);
         if operands.len() == 2 {
             let other = grouped(self.input(1)?, right, [&batch, &inner, &columns]);
-            if product.shape()[0] != other.shape()[0] || product.shape()[2] != other.shape()[1] {
+            let size = |slot: usize, axis: char| {
+                Some(self.optional(slot)?.shape()[operands[slot].find(axis)?])
+            };
+            if batch.chars().chain(inner.chars()).any(|axis| size(0, axis) != size(1, axis)) {
                 return Err(refusal());
             }
             product = product.matmul(other);

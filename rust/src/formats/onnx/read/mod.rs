@@ -50,6 +50,8 @@ struct Reader<'m> {
     plain: HashSet<Id>,
     /// The sums of an integer product, until they are scaled down.
     unscaled: HashSet<Id>,
+    /// For what a softmax makes along the last axis, what it reads.
+    scores: HashMap<Id, Id>,
 }
 
 impl Model {
@@ -63,6 +65,7 @@ impl Model {
             dequantized: HashMap::new(),
             plain: HashSet::new(),
             unscaled: HashSet::new(),
+            scores: HashMap::new(),
         };
         for (name, value) in &constants {
             reader.add_edge(name, value.clone().map(|value| (Form::Fixed, value)));
@@ -139,6 +142,9 @@ impl<'m> Reader<'m> {
         if node.op_type == "DequantizeLinear" && self.dequantize(node).is_some() {
             return Vec::new();
         }
+        if self.read_guarded_softmax(node, &reads).is_some() {
+            return Vec::new();
+        }
         let sources = reads.iter().filter_map(|id| self.dequantized.get(id));
         let mut labels: Vec<Label> = sources.map(|(_, label)| label.clone()).collect();
         let tail = if labels.is_empty() { Vec::new() } else { self.quantizing_tail(node) };
@@ -159,7 +165,11 @@ impl<'m> Reader<'m> {
         reads.extend(bounds.filter_map(|name| self.id(Some(name))).map(source));
 
         let (ids, readers) = (&self.ids, &self.readers);
-        let opset = model.header.opset_import.iter().find(|opset| opset.domain.is_empty());
+        let opset = model
+            .header
+            .opset_import
+            .iter()
+            .find(|opset| ["", "ai.onnx"].contains(&&*opset.domain));
         let opset = opset.map_or(0, |opset| opset.version);
         self.program.add_step(labels, &reads, makes, |builder: &Builder| {
             storage?;
@@ -183,6 +193,26 @@ impl<'m> Reader<'m> {
         tail
     }
 
+    /// PyTorch asks whether a softmax is NaN, to zero the rows that a mask hides wholly. On a device
+    /// it never is, so the question goes to the scores. `Some` if that was the node.
+    fn read_guarded_softmax(&mut self, node: &proto::Node, reads: &[Id]) -> Option<()> {
+        let (&[input], made) = (reads, self.id(node.output.first())?) else { return None };
+        let last = self.program.value(input).shape.len() as i64 - 1;
+        let is_along_last =
+            |it: &proto::Attribute| it.name == "axis" && [-1, last].contains(&it.int);
+        if node.op_type == "Softmax"
+            && node.attribute.iter().any(is_along_last)
+            && !self.dequantized.contains_key(&input)
+        {
+            self.scores.insert(made, input);
+        }
+        let scores = *self.scores.get(&input).filter(|_| node.op_type == "IsNaN")?;
+        self.program.add_step(vec![label(node)], &[scores], vec![made], |builder| {
+            Ok(vec![builder.term(scores).hidden_rows()])
+        });
+        Some(())
+    }
+
     /// Keeps the product of a dynamically quantized model together on the CPU.
     fn check_scaled(&mut self, node: &proto::Node, reads: &[Id], makes: &[Id]) -> Refusable<()> {
         let reads_sums = reads.iter().any(|id| self.unscaled.contains(id));
@@ -200,7 +230,11 @@ impl<'m> Reader<'m> {
         let (input, output) = (self.id(node.input.first())?, self.id(node.output.first())?);
         let (value, quantization) = (self.program.value(input), self.quantization(node, input, 1)?);
         if value.data.is_some() {
-            self.program.set_value(output, Value { quantization: Some(quantization), ..value });
+            let stored = Value { quantization: Some(quantization), ..value };
+            let real = self
+                .is_output(&node.output[0])
+                .then(|| stored.converted(&self.program.value(output)));
+            self.program.set_value(output, real.flatten().unwrap_or(stored));
             return Some(());
         }
         self.adopt(input, quantization).then_some(())?;

@@ -106,7 +106,7 @@ impl<'b> Node<'_, 'b> {
         }
         let padding = match self.text("mode", "constant") {
             "constant" => Padding::Constant(
-                self.constant(2)?.map_or(self.float("value", 0.0), |it| it[0] as f32),
+                x.narrowed(self.constant(2)?.map_or(self.real("value", 0.0), |it| it[0]))?,
             ),
             "edge" => Padding::Edge,
             "reflect" => Padding::Reflect,

@@ -46,14 +46,7 @@ impl<'b> Node<'_, 'b> {
                 let (exclusive, reverse) = (self.flag("exclusive"), self.flag("reverse"));
                 x.compute(Op::CumSum { axis, exclusive, reverse }, &[], &x.shape())
             }
-            "LpNormalization" => {
-                let axes = [self.axis(-1)?];
-                let norm = match self.int("p", 2) {
-                    1 => x.unary(Unary::Abs).reduce(Reduction::Sum, &axes),
-                    _ => x.norm(&axes),
-                };
-                x.divide_by_norm(norm)
-            }
+            "LpNormalization" => x.unit(&[self.axis(-1)?], self.int("p", 2) != 1),
             _ => return Ok(None),
         };
         Ok(Some(vec![result]))

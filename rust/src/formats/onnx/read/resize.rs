@@ -13,6 +13,9 @@ impl<'b> Node<'_, 'b> {
         if self.flag("antialias") || self.text("keep_aspect_ratio_policy", "stretch") != "stretch" {
             return Err("it antialiases, or keeps an aspect ratio".into());
         }
+        if x.value().is_plain_integer() && self.text("mode", "nearest") != "nearest" {
+            return Err("it interpolates integers".into());
+        }
         let mode = self.text(
             "coordinate_transformation_mode",
             if is_old { "asymmetric" } else { "half_pixel" },

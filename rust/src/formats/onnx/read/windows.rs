@@ -2,7 +2,7 @@
 
 use super::node::{Node, Translation};
 use crate::graph::{Padding, Pooling, Refusable, Term, Unary, Value, Window};
-use crate::tensor::{DType, Quantization};
+use crate::tensor::Quantization;
 
 impl<'b> Node<'_, 'b> {
     pub fn windowed(&self) -> Translation<'b> {
@@ -47,6 +47,11 @@ impl<'b> Node<'_, 'b> {
         match self.text("auto_pad", "NOTSET") {
             "NOTSET" => {}
             "VALID" => window.pads.fill([0, 0]),
+            _ if (0..count).any(|axis| window.span(axis, short[axis + 2]) + 1 < long[axis + 2])
+                && self.op() != "ConvTranspose" =>
+            {
+                return Err("its automatic padding is negative".into());
+            }
             same => window.pad_evenly(&long[2..], &short[2..], same == "SAME_LOWER"),
         }
         Ok(window)
@@ -141,6 +146,5 @@ fn ungrouped(weights: Term, groups: usize) -> Refusable<Term> {
         (0..groups * row).map(move |at| if at / row == i / rows { own[at % row] } else { 0.0 })
     });
     shape[1] *= groups;
-    let dtype = if value.is_quantized() { DType::F32 } else { value.dtype };
-    Ok(weights.builder.add(Value::constant(dtype, &shape, spread)))
+    Ok(weights.numbers(&shape, spread))
 }
