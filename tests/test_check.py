@@ -7,7 +7,7 @@ import npuasync
 from npuasync import FallbackWarning, InputError, UnsupportedError
 
 from support import onnx_models, tflite_models
-from support.checks import assert_like_onnx_runtime, on_qnn
+from support.checks import assert_like_onnx_runtime, on_qnn, partly_on_qnn
 from support.onnx_operators import Draw
 
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -22,9 +22,7 @@ INPUTS = {"x": np.random.default_rng(0).normal(size=(1, 64)).astype("f")}
 )
 def test_a_wrong_device_is_not_used(shim, corruption, cause):
     shim["corrupt"] = corruption
-    with pytest.warns(FallbackWarning, match=f'failed on generated inputs: "y" {cause}'):
-        session = on_qnn(MODEL, fallback=True)
-    with session:
+    with partly_on_qnn(MODEL, f'failed on generated inputs: "y" {cause}') as session:
         assert_like_onnx_runtime(session, MODEL, INPUTS, 1e-6)
         assert (session.device, session.placement.check[:6]) == ("cpu", "failed")
     with pytest.raises(UnsupportedError, match=cause):
@@ -78,7 +76,7 @@ def test_where_the_cpu_refuses_generated_inputs_the_placement_says_so():
     d = Draw(0)
     x = d.Conv(d.x((1, 8, 8, 8)), d.kernel((8, 8, 1, 1)))
     model = d.model([x, d.Reshape(x, d.input(np.int64([8, 64])))])
-    with pytest.warns(FallbackWarning), on_qnn(model, fallback=True) as session:
+    with partly_on_qnn(model) as session:
         assert_like_onnx_runtime(session, model, d.inputs)
         assert session.placement.check.startswith("not checked on generated inputs")
 
@@ -180,7 +178,8 @@ def test_an_engine_that_was_absent_does_not_spoil_later_checks(monkeypatch):
 
 def test_a_request_falls_back_after_its_model_was_replaced(tmp_path):
     (path := tmp_path / "model").write_bytes(MODEL)
-    with on_qnn(path, fallback=True) as session, pytest.warns(FallbackWarning):
+    with on_qnn(path, fallback=True) as session:
         path.unlink()
         path.write_bytes(onnx_models.mlp(rows=1, seed=1).SerializeToString())
-        assert_like_onnx_runtime(session, MODEL, {"x": INPUTS["x"] * 1e6})
+        with pytest.warns(FallbackWarning):
+            assert_like_onnx_runtime(session, MODEL, {"x": INPUTS["x"] * 1e6})

@@ -10,7 +10,7 @@ import npuasync
 from npuasync import FallbackWarning, ModelError, Qnn
 
 from support import onnx_models, oracles, tflite_models
-from support.checks import assert_like_onnx_runtime, assert_right, on_qnn
+from support.checks import assert_like_onnx_runtime, assert_right, on_qnn, partly_on_qnn
 from support.onnx_models import node, value
 
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -177,7 +177,7 @@ def test_any_of_its_shapes_is_restored(exported, shapes):
 
 def test_a_failed_check_travels_with_it(shim, new_shim, tmp_path):
     shim["corrupt"] = 1
-    with pytest.warns(FallbackWarning), on_qnn(onnx_models.mlp(rows=1), fallback=True) as session:
+    with partly_on_qnn(onnx_models.mlp(rows=1)) as session:
         session.export_sync(tmp_path / "exported")
     new_shim()
     with pytest.raises(npuasync.UnsupportedError, match="is all zeros"):
@@ -201,7 +201,7 @@ def test_tflite_parts_hold_only_their_own_weights(tmp_path):
             [x := b.tensor(f"a{layer}", [16, 256])],
         )
     b.graph.outputs, inputs = [x], {"x": random.normal(size=(16, 256)).astype("f")}
-    with pytest.warns(FallbackWarning), on_qnn(b.encode(), fallback=True) as session:
+    with partly_on_qnn(b.encode()) as session:
         assert_right(session, inputs, oracles.run_tflite(b.encode(), inputs))
         session.export_sync(tmp_path / "exported")
     assert (tmp_path / "exported").stat().st_size < 2 * len(b.encode())

@@ -5,10 +5,10 @@ import pytest
 from onnx import helper
 
 import npuasync
-from npuasync import FallbackWarning, Qnn, UnsupportedError
+from npuasync import Qnn, UnsupportedError
 
 from support import onnx_models, oracles, tflite_models
-from support.checks import assert_like_onnx_runtime, assert_right, on_qnn, output_of
+from support.checks import assert_like_onnx_runtime, assert_right, on_qnn, output_of, partly_on_qnn
 from support.onnx_models import node, value
 from support.onnx_operators import Draw
 
@@ -19,13 +19,6 @@ IMAGE = (1, 8, 16, 16)
 
 def conv(d, x):
     return d.Conv(x, d.kernel((8, 8, 3, 3)), pads=[1] * 4)
-
-
-def partly_on_qnn(model, match=None, **options):
-    with pytest.warns(FallbackWarning, match=match) as warned:
-        session = on_qnn(model, fallback=True, **options)
-    assert len(warned) == 1
-    return session
 
 
 def layout(session):

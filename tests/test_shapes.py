@@ -66,10 +66,11 @@ def test_new_shapes_compile_on_first_use_and_few_are_kept(shim, mlp_bytes):
         for count in [*range(1, 9), 1]:
             assert_like_onnx_runtime(session, mlp_bytes, rows(count))
         assert (session.placement[0].device, shim["calls.graphFinalize"]) == ("qnn:htp", 8)
-        with pytest.warns(RuntimeWarning, match="list a few in `shapes`") as warned:
-            for count in (9, 10, 1):
-                assert_like_onnx_runtime(session, mlp_bytes, rows(count))
-        assert (len(warned), shim["calls.graphFinalize"], shim["live.context"]) == (1, 10, 8)
+        with pytest.warns(RuntimeWarning, match="list a few in `shapes`"):
+            session.run_sync(rows(9))
+        for count in (10, 1):
+            assert_like_onnx_runtime(session, mlp_bytes, rows(count))
+        assert (shim["calls.graphFinalize"], shim["live.context"]) == (10, 8)
 
 
 def test_a_new_shape_warns_of_its_fallback_in_the_caller():

@@ -30,6 +30,13 @@ def on_qnn(model, **options):
     return npuasync.compile_sync(model, **{"device": "qnn", "fallback": False} | options)
 
 
+def partly_on_qnn(model, match=None, **options):
+    with pytest.warns(npuasync.FallbackWarning, match=match) as warned:
+        session = on_qnn(model, fallback=True, **options)
+    assert len(warned) == 1
+    return session
+
+
 def assert_right(session, inputs, expected, tolerance=0.01):
     outputs = session.run_sync(inputs)
     assert outputs.keys() == expected.keys()
