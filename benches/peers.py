@@ -10,6 +10,7 @@ import npuasync
 
 from interpreters import interpreter_per_thread
 from support import oracles
+from support.shim import SIMULATOR
 
 CORES = len(os.sched_getaffinity(0))
 # Workers and threads for each.
@@ -18,6 +19,11 @@ SPLITS = sorted({(1, 1), (1, CORES), (CORES, 1)})
 
 def ours(model):
     return npuasync.compile_sync(model).run
+
+
+def ours_on_an_instant_driver(model):
+    os.environ |= {"NPUASYNC_NNAPI_LIBRARY": str(SIMULATOR), "NNAPI_SIM_INSTANT": "1"}
+    return npuasync.compile_sync(model, device="nnapi", fallback=False, cache=False).run
 
 
 def in_pool(workers, call):
@@ -76,6 +82,8 @@ def openvino_queue(streams, model):
 
 def contenders(engine):
     ends = sorted({1, CORES})
+    if engine == "nnapi":
+        return contenders("onnx") | {"npuasync": ours_on_an_instant_driver}
     if engine == "qnn":
         return {"npuasync": ours} | {f"ORT QNN pool {n}": partial(ort_qnn_pool, n) for n in ends}
     pool, name = {"onnx": (ort_pool, "ORT"), "tflite": (litert_pool, "LiteRT")}[engine]

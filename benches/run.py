@@ -98,7 +98,9 @@ def main():
                 print(f"\n{name}: skipped, as {model} is absent")
                 continue
             for part in parts:
-                show(name, part(name, model, options))
+                # A simulator's memory says nothing of a driver's.
+                if part is speed or WORKLOADS[name].engine != "nnapi":
+                    show(name, part(name, model, options))
     if options.only in (None, "interfaces"):
         for case, rows in interfaces.compare():
             show(case, rows)

@@ -65,6 +65,7 @@ WORKLOADS = {
         public("deeplabv3_dm05_uint8.tflite"),
         noise("MobilenetV2/MobilenetV2/input", 1, 513, 513, 3, dtype="uint8"),
     ),
+    "nnapi-mlp": Workload("nnapi", built(lambda: onnx_models.mlp(rows=1)), noise("x", 1, 64)),
     "qnn-mlp": Workload("qnn", precompiled(lambda: onnx_models.mlp(rows=1)), noise("x", 1, 64)),
     "qnn-conv": Workload("qnn", precompiled(onnx_models.quantized_conv), noise("x", 1, 2, 32, 32)),
 }

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import gc
 import importlib.util
+import os
 import shutil
 from pathlib import Path
 
@@ -12,10 +14,13 @@ from npuasync import _libraries
 from npuasync._libraries import Host
 
 from support import onnx_models, oracles
-from support.shim import Shim, install, until_sync
+from support.shim import SIMULATOR, Shim, install, until_sync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# The suites that need no simulator run on this instead, such as a phone's own library.
+REAL_NNAPI = os.environ.pop("NPUASYNC_NNAPI_LIBRARY", None)
 
 
 class LoopWithoutReaders(asyncio.SelectorEventLoop):
@@ -96,6 +101,58 @@ def new_shim(shim_library, tmp_path, monkeypatch):
         return Shim(tmp_path / file)
 
     return name
+
+
+@contextlib.contextmanager
+def simulating(library, monkeypatch):
+    """NNAPI is the simulator, and must end with no handle left and no rule broken."""
+    monkeypatch.setenv("NPUASYNC_NNAPI_LIBRARY", str(library))
+    sim = Shim(library)
+    yield sim
+    violations = sim["violations"]
+    sim.reset()
+    if sim["live.model"]:
+        gc.collect()
+    kinds = ("model", "compilation", "execution", "burst", "event", "memory")
+    until_sync(lambda: not any(sim[f"live.{kind}"] for kind in kinds))
+    assert violations == sim["violations"] == 0
+
+
+@pytest.fixture
+def sim(monkeypatch):
+    with simulating(SIMULATOR, monkeypatch) as sim:
+        yield sim
+
+
+@pytest.fixture
+def new_sim(tmp_path, monkeypatch):
+    """A copy of the simulator with other devices, and without some functions."""
+
+    def start(devices, without=()):
+        code = SIMULATOR.read_bytes()
+        for name in without:
+            code = code.replace(f"Networks{name}\0".encode(), f"NETWORKS{name}\0".encode())
+        (tmp_path / SIMULATOR.name).write_bytes(code)
+        monkeypatch.setenv("NNAPI_SIM_DEVICES", devices)
+        return stack.enter_context(simulating(tmp_path / SIMULATOR.name, monkeypatch))
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def nnapi(request, monkeypatch):
+    """The path of the NNAPI library under test."""
+    if REAL_NNAPI is None:
+        return request.getfixturevalue("sim").path
+    monkeypatch.setenv("NPUASYNC_NNAPI_LIBRARY", REAL_NNAPI)
+    return REAL_NNAPI
+
+
+@pytest.fixture(params=["qnn", "nnapi"])
+def npu(request):
+    request.getfixturevalue({"qnn": "emulator", "nnapi": "nnapi"}[request.param])
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -131,9 +131,9 @@ def test_racing_processes_compile_once(shim, tmp_path):
     source = """
         import ctypes, os, npuasync
         shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])
-        shim.qnn_shim_set(b"delay_us.graphFinalize", ctypes.c_int64(500_000))
+        shim.driver_set(b"delay_us.graphFinalize", ctypes.c_int64(500_000))
         with npuasync.compile_sync("model", device="qnn") as session:
-            print(session.cache_state, shim.qnn_shim_get(b"calls.graphFinalize"))
+            print(session.cache_state, shim.driver_get(b"calls.graphFinalize"))
     """
     with ThreadPoolExecutor(4) as pool:
         outputs = pool.map(lambda _: output_of(source, cwd=tmp_path).splitlines()[-1], range(4))
@@ -145,9 +145,9 @@ def test_a_process_that_dies_compiling_leaves_nothing_in_the_way(shim, tmp_path)
     source = """
         import ctypes, os, threading, time, npuasync
         shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])
-        shim.qnn_shim_set(b"hold.graphFinalize", ctypes.c_int64(1))
+        shim.driver_set(b"hold.graphFinalize", ctypes.c_int64(1))
         threading.Thread(target=lambda: npuasync.compile_sync("model", device="qnn")).start()
-        while not shim.qnn_shim_get(b"inside.graphFinalize"):
+        while not shim.driver_get(b"inside.graphFinalize"):
             time.sleep(0.001)
         os._exit(0)
     """

@@ -1,7 +1,8 @@
-"""Each operator, wholly on the HTP emulator, gives what its engine gives on the CPU."""
+"""Each operator, wholly on each NPU, gives what its engine gives on the CPU."""
 
 import collections
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -9,9 +10,7 @@ import pytest
 import npuasync
 
 from support import node_suite, onnx_operators, oracles, tflite_operators
-from support.checks import assert_right, on_qnn
-
-pytestmark = pytest.mark.usefixtures("emulator")
+from support.checks import assert_right, on_npu
 
 SEEDS = range(3)
 ENGINES = {onnx_operators: oracles.run_onnx, tflite_operators: oracles.run_tflite}
@@ -21,6 +20,7 @@ MISSING = {
     "uint8": "ABS BATCH_MATMUL EXP RSQRT SQUARED_DIFFERENCE",
     "int16": "DEPTH_TO_SPACE HARD_SWISH SPACE_TO_DEPTH SQUARED_DIFFERENCE",
 }
+NOT_IN_NNAPI = r"not compute in uint16|no Atan|\((?i:CumSum|(Floor_)?(Div|Mod))\): .* on integers"
 ROWS = [
     pytest.param(table, row, storage, id=f"{name}-{storage}")
     for table in ENGINES
@@ -31,10 +31,16 @@ ROWS = [
 ]
 
 
-def compare(table, row, seed, storage):
+def compare(device, table, row, seed, storage):
     model, inputs = table.case(row, seed, storage)
     expected = ENGINES[table](model, inputs)
-    with on_qnn(model, cache=False, sample=inputs) as session:
+    try:
+        session = on_npu(model, device, cache=False, sample=inputs)
+    except npuasync.UnsupportedError as error:
+        if device == "nnapi" and re.search(NOT_IN_NNAPI, str(error)):
+            pytest.skip("NNAPI has no such operation")
+        raise
+    with session:
         is_exact = all(it.dtype.kind != "f" and not it.quantization for it in session.outputs)
         assert_right(
             session, inputs, expected, 0 if is_exact else 0.03 if "float" in storage else 0.06
@@ -42,17 +48,24 @@ def compare(table, row, seed, storage):
 
 
 @pytest.mark.parametrize(("table", "row", "storage"), ROWS)
-def test_an_operator(table, row, storage):
+def test_an_operator(npu, table, row, storage):
     for seed in SEEDS:
-        compare(table, row, seed, storage)
+        compare(npu, table, row, seed, storage)
+
+
+@pytest.mark.parametrize("level", [29, 30])
+def test_operators_on_an_older_nnapi_device(new_sim, level):
+    new_sim(f"npu:4:{level}")
+    for name in ("MatMul", "HardSwish", "Elu", "attention"):
+        compare("nnapi", onnx_operators, onnx_operators.SMOOTH[name], 0, "float32")
 
 
 @pytest.mark.parametrize("first", ["LeakyRelu", "Relu", "Mish"])
 @pytest.mark.parametrize("last", ["LeakyRelu", "Relu", "Identity"])
-def test_activations_and_joins_between_quantized_layers(first, last):
+def test_activations_and_joins_between_quantized_layers(npu, first, last):
     row = functools.partial(onnx_operators.fake_quantized_layers, first=first, last=last)
     for seed in SEEDS:
-        compare(onnx_operators, row, seed, "float32")
+        compare(npu, onnx_operators, row, seed, "float32")
 
 
 def rectified_by_saturation(d):
@@ -91,7 +104,7 @@ def channels_last(d, shape, use):
     return d.Transpose(use(d.Transpose(d.x(shape), perm=[0, 3, 1, 2])), perm=[0, 2, 3, 1])
 
 
-# Each of these goes wrong if it reaches the driver as it is written.
+# Each of these goes wrong if it reaches the HTP as it is written.
 QUIRKS = {
     "Quantize before Dequantize": rectified_by_saturation,
     "large kernel on an input": lambda d: channels_last(
@@ -142,15 +155,15 @@ QUIRKS = {
 
 
 @pytest.mark.parametrize("quirk", QUIRKS)
-def test_a_quirk_of_the_driver(quirk):
-    compare(onnx_operators, QUIRKS[quirk], 0, "float32")
+def test_a_quirk_of_the_driver(npu, quirk):
+    compare(npu, onnx_operators, QUIRKS[quirk], 0, "float32")
 
 
 @pytest.mark.parametrize(
     "quirk", ["pad before a maximum", "gather on the last axis", "pads of an average"]
 )
-def test_a_quirk_of_the_driver_when_quantized(quirk):
-    compare(onnx_operators, QUIRKS[quirk], 0, "uint8")
+def test_a_quirk_of_the_driver_when_quantized(npu, quirk):
+    compare(npu, onnx_operators, QUIRKS[quirk], 0, "uint8")
 
 
 # Our own rewrites must leave these as they are.
@@ -170,12 +183,12 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_a_lookalike(name):
-    compare(onnx_operators, LOOKALIKES[name], 0, "float32")
+def test_a_lookalike(npu, name):
+    compare(npu, onnx_operators, LOOKALIKES[name], 0, "float32")
 
 
 @pytest.mark.parametrize("storage", ["int8", "int16"])
-def test_a_clip_at_the_top_of_a_quantized_range(storage):
+def test_a_clip_at_the_top_of_a_quantized_range(npu, storage):
     def row(d):
         fields = {"padding": 1, "strideH": 1, "strideW": 1, "filterHeight": 3, "filterWidth": 3}
         d.AVERAGE_POOL_2D(
@@ -185,14 +198,14 @@ def test_a_clip_at_the_top_of_a_quantized_range(storage):
             **fields,
         )
 
-    compare(tflite_operators, row, 0, storage)
+    compare(npu, tflite_operators, row, 0, storage)
 
 
-def test_onnx_node_suite():
+def test_onnx_node_suite(npu):
     outcomes = collections.defaultdict(list)
     for case in node_suite.cases():
         try:
-            session = on_qnn(case.model, cache=False)
+            session = on_npu(case.model, npu, cache=False)
         except npuasync.UnsupportedError as error:
             outcomes["caught" if "the check of" in str(error) else "refused"].append(case.name)
             continue
@@ -201,4 +214,4 @@ def test_onnx_node_suite():
         outcomes["right" if is_right else "wrong"].append(case.name)
     print({outcome: len(names) for outcome, names in outcomes.items()})
     assert outcomes["wrong"] == outcomes["caught"] == []
-    assert len(outcomes["right"]) >= 700
+    assert len(outcomes["right"]) >= {"qnn": 700, "nnapi": 710}[npu]

@@ -81,9 +81,9 @@ STUCK = """
         import ctypes, os, signal, sys, threading, time, npuasync
         shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])
         session = npuasync.compile_sync(sys.argv[1])
-        shim.qnn_shim_set(b"hold.graphExecute", 1)
+        shim.driver_set(b"hold.graphExecute", 1)
         def wait_until_stuck():
-            while not shim.qnn_shim_get(b"inside.graphExecute"):
+            while not shim.driver_get(b"inside.graphExecute"):
                 time.sleep(0.001)
 """
 
@@ -106,7 +106,7 @@ def test_ctrl_c_interrupts_run_sync(shim, add_one):
             session.run_sync([[0] * 4])
         except KeyboardInterrupt:
             print("interrupted")
-        shim.qnn_shim_set(b"hold.graphExecute", 0)
+        shim.driver_set(b"hold.graphExecute", 0)
         print(session.run_sync([[1] * 4])["y"][0, 0])
     """
     assert output_of(STUCK + script, add_one).split() == ["interrupted", "2"]
@@ -169,7 +169,7 @@ def test_a_pending_future_is_refused_in_a_forked_child(shim, add_one):
                 print("inherited", flush=True)
             os._exit(0)
         os.wait()
-        shim.qnn_shim_set(b"hold.graphExecute", 0)
+        shim.driver_set(b"hold.graphExecute", 0)
         print(future.result()["y"][0, 0])
     """
     assert python(STUCK + script, add_one).stdout.split() == ["inherited", "1"]

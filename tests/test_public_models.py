@@ -6,7 +6,7 @@ import pytest
 import npuasync
 
 from support import oracles, public_models
-from support.checks import assert_like_onnx_runtime, assert_same, minilm_path, on_qnn
+from support.checks import assert_like_onnx_runtime, assert_same, minilm_path, on_npu
 
 ABSENT = pytest.param(None, marks=pytest.mark.skip(f"{public_models.INDEX} is absent"))
 ENTRIES = [pytest.param(entry, id=name) for name, entry in public_models.ENTRIES.items()]
@@ -54,13 +54,13 @@ UNSTEADY = ("deeplab", "movenet", "traffic")
 
 @pytest.mark.filterwarnings("ignore::npuasync.FallbackWarning")
 @pytest.mark.parametrize("entry", ENTRIES or [ABSENT])
-def test_a_public_model_on_the_npu(entry, emulator):
+def test_a_public_model_on_the_npu(entry, npu, emulator):
     name, path = entry["file"], public_models.path_of(entry)
     with npuasync.compile_sync(path) as session:
         requests = public_models.photograph_requests(entry, [it.name for it in session.inputs])
     shapes = {name: array.shape for name, array in requests[0].items()}
     is_whole = any(word in name for word in WHOLLY_ON_THE_DEVICE)
-    with on_qnn(path, shapes=shapes, fallback=not is_whole) as session:
+    with on_npu(path, npu, shapes=shapes, fallback=not is_whole) as session:
         answers = [session.run_sync(inputs) for inputs in requests]
     on_cpu = [node.op for part in session.placement if part.device == "cpu" for node in part.nodes]
     assert [op for op in on_cpu if "CONV" in op] == []
@@ -83,6 +83,12 @@ def test_a_public_model_on_the_npu(entry, emulator):
         tolerance = (
             0.1 if any(word in name for word in ("int8", "qdq")) and spec.dtype != "int64" else 0.03
         )
+        if (
+            npu == "nnapi"
+            and spec.dtype == "float32"
+            and not any(word in name for word in ("int8", "qdq", "hybrid"))
+        ):
+            tolerance = 0.001
         slack = 2 if name.startswith(UNSTEADY) else 1
         assert max(ours) <= max(tolerance, slack * max(theirs, default=0)), (
             spec.name,
@@ -91,10 +97,13 @@ def test_a_public_model_on_the_npu(entry, emulator):
         )
 
 
-def test_minilm_on_the_npu(emulator):
+def test_minilm_on_the_npu(npu):
     path, lengths = minilm_path(), (32, 128)
-    with on_qnn(path, shapes=[{"input_ids": (1, length)} for length in lengths]) as session:
+    with on_npu(path, npu, shapes=[{"input_ids": (1, length)} for length in lengths]) as session:
         for length, sentence in zip(lengths, public_models.SENTENCES, strict=True):
             assert_like_onnx_runtime(
-                session, path, public_models.minilm_request(sentence, length), 0.03
+                session,
+                path,
+                public_models.minilm_request(sentence, length),
+                {"qnn": 0.03, "nnapi": 0.001}[npu],
             )

@@ -121,16 +121,16 @@ def test_under_auto_the_cpu_answers_while_the_npu_compiles(shim, mlp_bytes, tmp_
         from npuasync._libraries import Host
         Host.current = lambda: Host("linux", True)
         shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])
-        shim.qnn_shim_set(b"hold.graphFinalize", ctypes.c_int64(1))
+        shim.driver_set(b"hold.graphFinalize", ctypes.c_int64(1))
         with npuasync.compile_sync("model") as session:
             session.run_sync([[1.0] * 64], timeout=30)
-            print(session.device, shim.qnn_shim_get(b"calls.graphExecute"))
-            shim.qnn_shim_set(b"hold.graphFinalize", ctypes.c_int64(0))
+            print(session.device, shim.driver_get(b"calls.graphExecute"))
+            shim.driver_set(b"hold.graphFinalize", ctypes.c_int64(0))
             while not session.placement.check:
                 time.sleep(0.001)
-            shim.qnn_shim_reset()
+            shim.driver_reset()
             session.run_sync([[1.0] * 64])
-            print(session.device, shim.qnn_shim_get(b"calls.graphExecute"))
+            print(session.device, shim.driver_get(b"calls.graphExecute"))
     """
     assert output_of(source, cwd=tmp_path).splitlines()[-2:] == ["cpu 0", "qnn:htp 1"]
 

@@ -1,4 +1,4 @@
-"""Await model inference on a Qualcomm NPU or the CPU, from asyncio, trio or threads."""
+"""Await model inference on a Qualcomm or Android NPU or the CPU, from asyncio, trio or threads."""
 
 import logging as _logging
 import os as _os
@@ -19,7 +19,8 @@ from npuasync._errors import (
     UnsupportedError,
 )
 from npuasync._future import Future
-from npuasync._options import Qnn
+from npuasync._nnapi_model import NnapiModel
+from npuasync._options import Nnapi, Qnn
 from npuasync._placement import Node, Partition, Placement
 from npuasync._session import Session
 from npuasync._specs import Quantization, TensorSpec
@@ -35,6 +36,8 @@ __all__ = [
     "Future",
     "InputError",
     "ModelError",
+    "Nnapi",
+    "NnapiModel",
     "Node",
     "NpuError",
     "OverloadedError",

@@ -54,6 +54,15 @@ def current_bridge() -> Bridge:
     return bridge
 
 
+async def in_thread(work: Callable[[], T]) -> T:
+    """For slow work in Python. When cancelled it raises at once."""
+    if isinstance(current_bridge(), _TrioBridge):
+        from trio import to_thread
+
+        return await to_thread.run_sync(work, abandon_on_cancel=True)
+    return await asyncio.to_thread(work)
+
+
 def _open_port(loop: AbstractEventLoop | None) -> tuple[Port, socket.socket]:
     reader, writer = socket.socketpair()
     reader.setblocking(False)

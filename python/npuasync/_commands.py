@@ -21,7 +21,7 @@ _NOT_BUILT_IN = "This version of npuasync has no backend for it, so nothing was 
 
 def devices(options: argparse.Namespace) -> None:
     devices, absent = survey()
-    absent |= {"nnapi": _NOT_BUILT_IN, "nnrt": _NOT_BUILT_IN}
+    absent |= {"nnrt": _NOT_BUILT_IN}
     if options.json:
         found = [asdict(device) for device in devices]
         print(json.dumps({"devices": found, "absent": absent}, indent=2))

@@ -1,26 +1,57 @@
 """From a model to a session."""
 
 import os
-from typing import TYPE_CHECKING, TypeAlias
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
 
 from npuasync import _core
-from npuasync._bridges import current_bridge
+from npuasync._bridges import current_bridge, in_thread
+from npuasync._errors import ModelError
 from npuasync._libraries import prepare_libraries
-from npuasync._options import Overflow, Performance, Qnn, Settings, Shapes, StrPath, absolute
+from npuasync._nnapi_model import NnapiModel
+from npuasync._options import Overflow, Performance, Settings, Shapes, StrPath, Vendor, absolute
 from npuasync._session import Session
 
-if TYPE_CHECKING:
-    from npuasync._core import Call
-
-Model: TypeAlias = StrPath | bytes | bytearray | memoryview
+Model: TypeAlias = StrPath | bytes | bytearray | memoryview | NnapiModel
 
 
-def open_model(model: Model, settings: Settings) -> "Call[_core.Draft]":
+def _source(model: Model) -> bytes | Path | NnapiModel:
+    if isinstance(model, NnapiModel):
+        return model
     if isinstance(model, bytes | bytearray | memoryview):
-        return _core.open(bytes(model), settings, prepare_libraries())
+        return bytes(model)
     if isinstance(model, str | os.PathLike):
-        return _core.open(absolute(model), settings, prepare_libraries())
-    raise TypeError(f"model must be a path or bytes, not {type(model).__name__}")
+        return absolute(model)
+    raise TypeError(f"model must be a path, bytes or an NnapiModel, not {type(model).__name__}")
+
+
+def _unpacked(source: bytes | Path | NnapiModel, refusal: ModelError) -> NnapiModel:
+    """What the core refuses may be a PyTorch archive."""
+    # Imported late, as zipfile would add to the start of every program.
+    from npuasync._archive import read_archive
+
+    if isinstance(source, NnapiModel) or (model := read_archive(source)) is None:
+        raise refusal
+    return model
+
+
+async def open_model(model: Model, settings: Settings) -> _core.Draft:
+    source, libraries, bridge = _source(model), prepare_libraries(), current_bridge()
+    try:
+        return await bridge.perform(_core.open, source, settings, libraries)
+    except ModelError as error:
+        unpack = partial(_unpacked, source, error)
+    return await bridge.perform(_core.open, await in_thread(unpack), settings, libraries)
+
+
+def open_model_sync(model: Model, settings: Settings) -> _core.Draft:
+    source, libraries = _source(model), prepare_libraries()
+    try:
+        return _core.open(source, settings, libraries).join()
+    except ModelError as error:
+        unpack = partial(_unpacked, source, error)
+    return _core.open(unpack(), settings, libraries).join()
 
 
 async def compile(
@@ -37,16 +68,17 @@ async def compile(
     threads: int | None = None,
     graph: str | None = None,
     sample: object = None,
-    options: Qnn | None = None,
+    options: Vendor | None = None,
 ) -> Session:
     """Compiles a model for a device, off the event loop.
 
     When cancelled it raises at once, and whatever the driver goes on to make is freed.
 
     Args:
-        model: An ONNX or TFLite model, a QNN context binary or an export, as a path or bytes.
-            An export supplies the options that are left at None.
-        device: "auto", "cpu", "qnn" or a `Device.id`. A named device that is absent raises.
+        model: An ONNX or TFLite model, a QNN context binary, a PyTorch NNAPI archive or blob, or
+            an export, as a path or bytes; or an `NnapiModel`. An export supplies the options that
+            are left at None.
+        device: "auto", "cpu", "qnn", "nnapi" or a `Device.id`. An absent one raises.
         fallback: By default, nodes that the device cannot run go to the CPU, with a
             `FallbackWarning`. With False they raise `UnsupportedError`.
         shapes: Input shapes to compile ahead, such as `{"ids": (1, 128)}`, or a list of these.
@@ -76,7 +108,7 @@ async def compile(
         options=options,
     )
     bridge = current_bridge()
-    draft = await bridge.perform(open_model, model, settings)
+    draft = await open_model(model, settings)
     return Session(await bridge.perform(draft.start, sample), reject=overflow == "reject")
 
 
@@ -94,7 +126,7 @@ def compile_sync(
     threads: int | None = None,
     graph: str | None = None,
     sample: object = None,
-    options: Qnn | None = None,
+    options: Vendor | None = None,
 ) -> Session:
     """`compile` for plain threads."""
     settings = Settings(
@@ -110,5 +142,5 @@ def compile_sync(
         graph=graph,
         options=options,
     )
-    draft = open_model(model, settings).join()
+    draft = open_model_sync(model, settings)
     return Session(draft.start(sample).join(), reject=overflow == "reject")

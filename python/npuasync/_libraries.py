@@ -65,10 +65,17 @@ class QnnLibraries:
 
 
 @dataclass(frozen=True)
+class NnapiLibraries:
+    runtime: Location
+    on_android: bool
+
+
+@dataclass(frozen=True)
 class Libraries:
     onnxruntime: Location
     litert: Location
     qnn: QnnLibraries
+    nnapi: NnapiLibraries
 
 
 def prepare_libraries() -> Libraries:
@@ -92,6 +99,15 @@ def prepare_libraries() -> Libraries:
             "Install ai-edge-litert or set NPUASYNC_LITERT_LIBRARY.",
         ),
         qnn=_find_qnn(host),
+        nnapi=NnapiLibraries(
+            _named("NNAPI")
+            or _search(
+                [host.file_name("neuralnetworks")],
+                _loader_folders(host),
+                "It is part of Android; elsewhere, set NPUASYNC_NNAPI_LIBRARY.",
+            ),
+            host.system == "android",
+        ),
     )
 
 

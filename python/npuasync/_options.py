@@ -1,15 +1,18 @@
 """The options of a compile, checked and put in the form that the core takes."""
 
+import math
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Overflow: TypeAlias = Literal["wait", "reject"]
 Performance: TypeAlias = Literal["low_power", "balanced", "sustained", "burst"]
+Priority: TypeAlias = Literal["low", "medium", "high"]
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | Iterable[Mapping[str, Sequence[int]]]
 
 _MOST_THREADS = 1024
@@ -39,6 +42,49 @@ class Qnn:
             _check_count("soc_model", self.soc_model, _LARGEST_COUNT)
 
 
+@dataclass(frozen=True, slots=True)
+class Nnapi:
+    """Settings for Android's NNAPI. Before Android 11, only the first has an effect.
+
+    Attributes:
+        relax_fp16: Whether float32 may be computed in float16, as many NPUs require. By default
+            it may not, unless a PyTorch archive says so.
+        priority: "low", "medium" (the default) or "high", among this application's models.
+        compile_timeout: Seconds after which the driver may give a compile up.
+        run_timeout: The same for each run.
+    """
+
+    relax_fp16: bool | None = None
+    priority: Priority | None = None
+    compile_timeout: float | None = None
+    run_timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_type("relax_fp16", self.relax_fp16, (bool, type(None)), "True or False")
+        if self.priority is not None:
+            _check_choice("priority", self.priority, get_args(Priority))
+        for name in ("compile_timeout", "run_timeout"):
+            if (seconds := getattr(self, name)) is not None:
+                _check_type(name, seconds, Real, "a number of seconds")
+                if not 0 < seconds < _LARGEST_COUNT:
+                    raise ValueError(f"{name} must be above 0 and finite, not {seconds}")
+
+
+Vendor: TypeAlias = Qnn | Nnapi
+
+
+class NnapiSettings:
+    """In NNAPI's own units."""
+
+    def __init__(self, options: Nnapi) -> None:
+        self.relax_fp16 = options.relax_fp16
+        self.priority = {None: None, "low": 90, "medium": 100, "high": 110}[options.priority]
+        self.compile_timeout, self.run_timeout = (
+            None if seconds is None else math.ceil(seconds * 1e9)
+            for seconds in (options.compile_timeout, options.run_timeout)
+        )
+
+
 @dataclass(frozen=True)
 class Cache:
     folder: Path | None
@@ -59,12 +105,12 @@ class Settings:
         workers: int | None = None,
         threads: int | None = None,
         graph: str | None = None,
-        options: Qnn | None = None,
+        options: Vendor | None = None,
     ) -> None:
         _check_type("device", device, str, "a name or a Device's id")
         _check_type("graph", graph, (str, type(None)), "a name")
         _check_type("fallback", fallback, (bool, type(None)), "True or False")
-        _check_type("options", options, (Qnn, type(None)), "a Qnn")
+        _check_type("options", options, (Qnn, Nnapi, type(None)), "a Qnn or an Nnapi")
         _check_choice("overflow", overflow, get_args(Overflow))
         if performance is not None:
             _check_choice("performance", performance, get_args(Performance))
@@ -75,7 +121,8 @@ class Settings:
         self.device, self.graph, self.fallback = device, graph, fallback
         self.max_queue, self.workers, self.threads = max_queue, workers, threads
         self.shapes, self.cache, self.performance = _variants(shapes), _cache(cache), performance
-        qnn = options or Qnn()
+        self.nnapi = NnapiSettings(options) if isinstance(options, Nnapi) else None
+        qnn = options if isinstance(options, Qnn) else Qnn()
         self.soc_model, self.share_weights = qnn.soc_model, qnn.share_weights
 
 

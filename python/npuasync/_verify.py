@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from npuasync._bridges import current_bridge
-from npuasync._compile import Model, open_model
-from npuasync._options import Qnn, Settings, Shapes
+from npuasync._compile import Model, open_model, open_model_sync
+from npuasync._options import Settings, Shapes, Vendor
 from npuasync._placement import Node, Placement, placement_from_core
 from npuasync._text import as_text, table
 
@@ -61,7 +61,7 @@ async def verify(
     device: str,
     shapes: Shapes | None = None,
     graph: str | None = None,
-    options: Qnn | None = None,
+    options: Vendor | None = None,
 ) -> Report:
     """Runs a model on `device` and on the CPU, and compares each output.
 
@@ -70,7 +70,7 @@ async def verify(
     """
     settings = Settings(device=device, fallback=True, shapes=shapes, graph=graph, options=options)
     bridge = current_bridge()
-    draft = await bridge.perform(open_model, model, settings)
+    draft = await open_model(model, settings)
     return _report(await bridge.perform(draft.verify, inputs))
 
 
@@ -81,11 +81,11 @@ def verify_sync(
     device: str,
     shapes: Shapes | None = None,
     graph: str | None = None,
-    options: Qnn | None = None,
+    options: Vendor | None = None,
 ) -> Report:
     """`verify` for plain threads."""
     settings = Settings(device=device, fallback=True, shapes=shapes, graph=graph, options=options)
-    return _report(open_model(model, settings).join().verify(inputs).join())
+    return _report(open_model_sync(model, settings).verify(inputs).join())
 
 
 def _report(report: "_Report") -> Report:

@@ -23,11 +23,19 @@ def assert_same(actual, expected, tolerance=0):
             np.testing.assert_array_equal(actual[name], array, err_msg=name, strict=True)
 
 
-def on_qnn(model, **options):
+def on_npu(model, device, **options):
     """By default wholly."""
     if not isinstance(model, bytes | Path):
         model = model.SerializeToString()
-    return npuasync.compile_sync(model, **{"device": "qnn", "fallback": False} | options)
+    return npuasync.compile_sync(model, device=device, **{"fallback": False} | options)
+
+
+def on_qnn(model, device="qnn", **options):
+    return on_npu(model, device, **options)
+
+
+def on_nnapi(model, device="nnapi", **options):
+    return on_npu(model, device, **options)
 
 
 def partly_on_qnn(model, match=None, **options):
@@ -55,6 +63,11 @@ def public_model(name):
     if not path.exists():
         pytest.skip(f"the public model {path} is absent")
     return path
+
+
+def load_arrays(path):
+    with np.load(path) as arrays:
+        return dict(arrays)
 
 
 def minilm_path():

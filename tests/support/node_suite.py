@@ -1,5 +1,6 @@
 """ONNX's own test of each operator, as models that a device could compile."""
 
+import copy
 import warnings
 from dataclasses import dataclass
 
@@ -44,13 +45,14 @@ def cases():
         given, expected = test.data_sets[0]
         if "_expanded" in test.name or not all(map(fits_float16, [*given, *expected])):
             continue
-        graph = test.model.graph
+        model = copy.deepcopy(test.model)
+        graph = model.graph
         arrays = {end.name: np.asarray(it) for end, it in zip(graph.input, given, strict=True)}
         graph.initializer.extend(
             numpy_helper.from_array(arrays.pop(end.name), end.name) for end in graph.input[1:]
         )
         del graph.input[1:]
-        case = Case(test.name, test.model.SerializeToString(), arrays, [*map(np.asarray, expected)])
+        case = Case(test.name, model.SerializeToString(), arrays, [*map(np.asarray, expected)])
         try:
             outputs = oracles.run_onnx(case.model, case.inputs)
         except Exception:  # ONNX Runtime's errors have no common base.

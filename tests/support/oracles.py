@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 SHARED = Path(__file__).parents[3] / "shared"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 ort.set_default_logger_severity(3)
 

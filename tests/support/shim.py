@@ -1,4 +1,4 @@
-"""Drives `qnn-shim`; `drivers/qnn-shim/src/control.rs` lists its numbers."""
+"""Drives a test driver, whose `lib.rs` lists its numbers."""
 
 import contextlib
 import ctypes
@@ -10,12 +10,13 @@ from pathlib import Path
 import anyio
 
 PATIENCE = 30
+BUILT = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target")) / "release"
+SIMULATOR = BUILT / "libneuralnetworks.so"
 
 
 def install(folder, emulator):
     """Puts the built shim in `folder`, in front of the emulator, and returns its path."""
-    target = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target"))
-    library = Path(shutil.copy(target / "release" / "libqnn_shim.so", folder / "libQnnHtp.so"))
+    library = Path(shutil.copy(BUILT / "libqnn_shim.so", folder / "libQnnHtp.so"))
     library.with_name("libQnnSystem.so").symlink_to(library)
     os.environ["QNN_SHIM_BACKEND"] = str(emulator)
     return library
@@ -24,16 +25,16 @@ def install(folder, emulator):
 class Shim:
     def __init__(self, path):
         self.path, self._library = path, ctypes.CDLL(path)
-        self._library.qnn_shim_get.restype = ctypes.c_int64
+        self._library.driver_get.restype = ctypes.c_int64
 
     def __getitem__(self, name):
-        return self._library.qnn_shim_get(name.encode())
+        return self._library.driver_get(name.encode())
 
     def __setitem__(self, name, value):
-        self._library.qnn_shim_set(name.encode(), ctypes.c_int64(value))
+        self._library.driver_set(name.encode(), ctypes.c_int64(value))
 
     def reset(self):
-        self._library.qnn_shim_reset()
+        self._library.driver_reset()
 
     @contextlib.contextmanager
     def holding(self, function="graphExecute"):

@@ -1,13 +1,17 @@
 //! The vendor libraries, each opened at run time and each behind the one `Executable` trait.
 
+mod accelerator;
 mod library;
 pub mod litert;
+mod lowering;
+pub mod nnapi;
 pub mod onnxruntime;
 pub mod qnn;
 mod stdio;
 
 use std::time::Duration;
 
+pub use accelerator::{Accelerator, Binary, Compiler, Part, Refusal};
 pub use library::Location;
 
 use crate::error::Result;
@@ -61,4 +65,14 @@ pub struct Device {
     pub is_hardware: bool,
     pub library: String,
     pub version: String,
+}
+
+/// What was measured from a vendor's headers, if that lies beside the checkout.
+#[cfg(test)]
+fn measured_abi(vendor: &str) -> Option<serde_json::Value> {
+    use std::io::Write;
+    let path = format!("{}/../shared/vendor/{vendor}_abi.json", env!("CARGO_MANIFEST_DIR"));
+    // Written directly, since the test harness hides what a passing test prints.
+    let skip = |_: &_| _ = writeln!(std::io::stderr(), "skipped: {path} is absent");
+    Some(serde_json::from_slice(&std::fs::read(&path).inspect_err(skip).ok()?).unwrap())
 }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod nnapi;
 pub mod onnx;
 pub mod qnn;
 pub mod sealed;
@@ -17,6 +18,8 @@ const NO_TRANSLATION: &str = "npuasync has no translation for this operator or t
 pub enum Model {
     Onnx(Box<onnx::Model>),
     Tflite(Bytes),
+    /// Sealed, with its weights.
+    Nnapi(Bytes),
     QnnContext(Bytes),
     Export(Bytes),
 }
@@ -25,7 +28,11 @@ pub enum Model {
 const FOREIGN: [(usize, &[u8], &str); 7] = [
     (0, b"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
     (0, b"<", "a web page or other markup; download the raw file instead"),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file; export it to ONNX"),
+    (
+        0,
+        b"PK\x03\x04",
+        "a zip archive, but no whole one from PyTorch's NNAPI converter; export the model to ONNX",
+    ),
     (0, b"\x1f\x8b", "a gzip archive; unpack it first"),
     (0, b"GGUF", "a GGUF file"),
     (4, b"ET12", "an ExecuTorch program"),
@@ -38,7 +45,9 @@ impl Model {
         let has =
             |at: usize, mark: &[u8]| bytes.get(at..).is_some_and(|rest| rest.starts_with(mark));
         let foreign = |what: &str| {
-            Error::Model(format!("not an ONNX model, TFLite model or QNN context binary: {what}"))
+            Error::Model(format!(
+                "not an ONNX, TFLite or NNAPI model or a QNN context binary: {what}"
+            ))
         };
         if bytes.is_empty() {
             Err(foreign("the file is empty"))
@@ -48,6 +57,12 @@ impl Model {
             Ok(Self::Tflite(bytes))
         } else if qnn::is_context_binary(&bytes) {
             Ok(Self::QnnContext(bytes))
+        } else if has(0, sealed::NNAPI) {
+            Ok(Self::Nnapi(bytes))
+        } else if nnapi::is_blob(&bytes) {
+            Ok(Self::Nnapi(
+                nnapi::Parts { blob: bytes, ..Default::default() }.assemble()?.seal().into(),
+            ))
         } else if let Some((.., what)) = FOREIGN.iter().find(|(at, mark, _)| has(*at, mark)) {
             Err(foreign(&format!("the file is {what}")))
         } else if has(0, b"\x08") {

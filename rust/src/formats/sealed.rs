@@ -1,4 +1,5 @@
-//! The envelope of the files that npuasync writes: exports and cache entries.
+//! The envelope of the files that npuasync writes: exports, the NNAPI models in them, and cache
+//! entries.
 //!
 //! Eight bytes of mark, the format version as 32 bits, the XXH3-128 of the rest, and then one
 //! protobuf message. Numbers are little-endian.
@@ -11,6 +12,7 @@ use crate::error::{Error, Result};
 
 pub const EXPORT: &[u8; 8] = b"NPUASYNC";
 pub const CACHE_ENTRY: &[u8; 8] = b"NPUCACHE";
+pub const NNAPI: &[u8; 8] = b"NPUNNAPI";
 const VERSION: u32 = 1;
 const HEADER_LEN: usize = 8 + 4 + 16;
 

@@ -2,9 +2,11 @@
 
 use super::movement::wrap;
 use super::passes::LARGEST_FLOAT;
-use super::{Binary, Op, Reduction, Refusable, Term, Unary, Value};
+use super::{Binary, Op, Padding, Pooling, Reduction, Refusable, Term, Unary, Value, Window};
 use crate::tensor::DType;
 
+/// The matrix for a longer running sum would take more than 8 MB.
+const LONGEST_SUM: usize = 2048;
 /// The least normal float16.
 const SMALLEST_DIVISOR: f32 = 6.103_515_6e-5;
 
@@ -69,10 +71,26 @@ impl<'b> Term<'b> {
         }
     }
 
-    /// Where a softmax of these scores is NaN, as a mask hides their whole row.
+    /// Where a softmax of these scores is NaN, as a mask hides their whole row. In float16 a
+    /// mask is finite.
     pub fn hidden_rows(self) -> Self {
         let largest = self.reduce(Reduction::Max, &[self.rank() - 1]);
         (self * 0.0 + largest).binary(Binary::Less, self.number(-LARGEST_FLOAT / 2.0))
+    }
+
+    /// The same in full precision, for scores of `shape` that are the sum of `addends`. Android's
+    /// sums saturate, so an infinity shows only before them.
+    pub fn infinite_rows(addends: &[Self], shape: &[usize]) -> Self {
+        let is_infinite = |x: &Self| {
+            let lowest =
+                if x.value().dtype == DType::F16 { -LARGEST_FLOAT } else { f32::MIN.into() };
+            x.binary(Binary::Less, x.number(lowest))
+        };
+        let either = addends.iter().map(is_infinite).reduce(|a, b| a.binary(Binary::Or, b));
+        either
+            .expect("a sum has an addend")
+            .reduce_truth(Reduction::Min, &[shape.len() - 1])
+            .tile(shape)
     }
 
     pub fn xor(self, other: Self) -> Self {
@@ -110,6 +128,47 @@ impl<'b> Term<'b> {
         let normal = rows.compute(op, &others, &rows.shape()).reshape(&shape);
         let scaled = scale.filter(|_| inner_scale.is_none()).map_or(normal, |scale| normal * scale);
         bias.filter(|_| inner_bias.is_none()).map_or(scaled, |bias| scaled + bias)
+    }
+
+    /// Over the root of its mean square along `axes`.
+    pub fn over_deviation(self, axes: &[usize], epsilon: f64) -> Self {
+        self * (self.square().reduce(Reduction::Mean, axes) + epsilon).unary(Unary::Rsqrt)
+    }
+
+    /// As a matrix product.
+    pub fn running_sum(self, axis: usize, exclusive: bool, reverse: bool) -> Refusable<Self> {
+        let (size, x) = (self.shape()[axis], self.cast(self.value().real_dtype()));
+        if size > LONGEST_SUM {
+            return Err(format!("it sums more than {LONGEST_SUM} floats"));
+        }
+        let counts = |at: usize| {
+            let (to, from) = if reverse { (at % size, at / size) } else { (at / size, at % size) };
+            f64::from(from + usize::from(exclusive) <= to)
+        };
+        let triangle = x.numbers(&[size, size], (0..size * size).map(counts));
+        Ok(x.along(axis, |x| {
+            x.reshape(&[x.value().count() / size, size]).dense(triangle, None).reshape(&x.shape())
+        }))
+    }
+
+    /// With mean 0 and variance 1 along `axes`.
+    pub fn standardized(self, axes: &[usize], epsilon: f64) -> Self {
+        (self - self.reduce(Reduction::Mean, axes)).over_deviation(axes, epsilon)
+    }
+
+    /// Of each element and those within `reach` before and after it, with zeros past the ends.
+    pub fn mean_of_neighbours(self, axis: usize, reach: [usize; 2]) -> Refusable<Self> {
+        let shape = self.shape();
+        let rows = self.reshape(&[
+            shape[..axis].iter().product(),
+            shape[axis],
+            shape[axis + 1..].iter().product(),
+        ]);
+        let window = Window { size: vec![reach[0] + 1 + reach[1]], ..Window::point(1) };
+        Ok(rows
+            .pad(Padding::Constant(0.0), &[[0, 0], reach, [0, 0]])
+            .pool(Pooling::Average, window)?
+            .reshape(&shape))
     }
 
     /// Its largest magnitude along `axes`, and itself over that. Unscaled squares would overflow.

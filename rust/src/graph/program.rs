@@ -78,6 +78,11 @@ impl Program {
         self.builder.values.get_mut()[id] = value;
     }
 
+    pub fn fix_shape(&mut self, id: Id, shape: &[usize]) {
+        self.set_value(id, self.value(id).shaped(shape));
+        self.edges[id].form = Form::Fixed;
+    }
+
     pub fn quantize(&mut self, id: Id, quantization: Quantization) {
         self.builder.values.get_mut()[id].quantization = Some(quantization);
     }
@@ -173,6 +178,41 @@ impl Program {
             }
         }
         self.steps = kept.into_iter().rev().collect();
+    }
+
+    /// The graph that computes `outputs` from exactly `inputs`. The error names each step that it
+    /// would need and that has no translation.
+    pub fn graph_between(&self, inputs: &[Id], outputs: &[Id]) -> Refusable<Graph> {
+        let (given, mut steps): (HashSet<&Id>, _) = (inputs.iter().collect(), Vec::new());
+        let mut needed: HashSet<&Id> = outputs.iter().collect();
+        for (index, step) in self.steps.iter().enumerate().rev() {
+            if step.makes.iter().any(|id| needed.contains(id) && !given.contains(id)) {
+                needed.extend(&step.reads);
+                steps.push(index);
+            }
+        }
+        steps.reverse();
+        let refusal = |&index: &usize| {
+            let (Label { name, op }, reason) =
+                (self.steps[index].principal()?, self.steps[index].refusal()?);
+            Some(format!("\n  {name:?} ({op}): {reason}"))
+        };
+        let refusals: String = steps.iter().filter_map(refusal).collect();
+        if !refusals.is_empty() {
+            return Err(refusals);
+        }
+        let mut graph = self.subgraph(&steps, outputs);
+        let read: HashMap<String, Id> =
+            graph.inputs.drain(..).map(|port| (port.name, port.id)).collect();
+        for &id in inputs {
+            let port = self.port(id);
+            graph.inputs.push(Port {
+                id: read.get(&port.name).copied().unwrap_or(graph.values.len()),
+                ..port
+            });
+            graph.values.push(self.value(id));
+        }
+        Ok(graph)
     }
 
     /// The graph of translated steps. Its inputs are the edges that they read and do not make.

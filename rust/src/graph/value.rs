@@ -81,7 +81,7 @@ impl Value {
         Some(Self { data: Some(data.into()), ..like.shaped(&self.shape) })
     }
 
-    pub(super) fn transposed(&self, order: &[usize]) -> Option<Self> {
+    pub fn transposed(&self, order: &[usize]) -> Option<Self> {
         let tensor = self.tensor()?;
         let shape: Shape = order.iter().map(|&axis| self.shape[axis]).collect();
         let data = tensor.rearranged(&shape, |axis, index| index * tensor.stride(order[axis]));

@@ -9,10 +9,12 @@ use super::partition::{Part, Reasons, partition};
 use super::portable::Reading;
 use super::recipe::{Build, Constant, Placed, Shapes, Spec, Stage, Variant};
 use super::target::Target;
-use crate::backends::qnn::{Compiler, Refusal};
+use crate::backends::{self, Accelerator, Compiler, Refusal};
 use crate::error::{Error, Result};
-use crate::graph::passes::{self, Domain};
+use crate::formats::nnapi;
+use crate::graph::passes::{self, Arithmetic, Domain};
 use crate::graph::{Graph, Id, Port, Step};
+use crate::tensor::DType;
 
 /// How often a compile that the driver fails is tried again without the node that it names.
 const MOST_BLAMED_NODES: usize = 6;
@@ -29,15 +31,19 @@ pub enum Style {
 struct Draft {
     reading: Reading,
     reasons: Reasons,
+    arithmetic: Arithmetic,
+    device_replays: bool,
 }
 
 impl Target {
     pub fn build(&self, group: &[Shapes], style: Style) -> Result<Made<Build>> {
-        let read = |shapes| self.model.read(&self.inputs, shapes);
+        let read = |shapes| self.read(shapes);
         let readings: Vec<Reading> = group.iter().map(read).collect::<Result<_>>()?;
-        let compiler = Compiler::open(self.driver, self.soc_model)?;
-        let mut drafts: Vec<Draft> =
-            readings.into_iter().map(|reading| Draft::new(reading, &compiler)).collect();
+        let compiler = self.accelerator.compiler()?;
+        let mut drafts: Vec<Draft> = readings
+            .into_iter()
+            .map(|reading| Draft::new(reading, &*self.accelerator, &*compiler))
+            .collect();
         let (mut blamed, mut is_lasting) = (0, true);
         loop {
             let (mut graphs, mut owners, mut variants) = (Vec::new(), Vec::new(), Vec::new());
@@ -51,7 +57,7 @@ impl Target {
                 for (number, part) in parts.iter().enumerate() {
                     let mut stage = draft.stage(part);
                     if part.on_device {
-                        let graph = draft.graph(part, style == Style::Tapped, &mut stage);
+                        let graph = draft.for_device(part, style == Style::Tapped, &mut stage);
                         stage.graph = Some(name(number));
                         graphs.push((name(number), graph));
                         owners.push((index, part.steps.clone()));
@@ -65,7 +71,7 @@ impl Target {
             // Under `fallback=False` such a build is only refused, so its binary is not made.
             let falls_back = drafts.iter().any(|draft| draft.reasons.iter().any(Option::is_some));
             let is_moot = falls_back && !self.fallback;
-            is_lasting &= !is_moot;
+            is_lasting &= !is_moot && compiler.is_steady();
             let compiled = if graphs.is_empty() || is_moot {
                 Ok(Default::default())
             } else {
@@ -76,7 +82,7 @@ impl Target {
                     let id = cache::key((xxh3_128(&binary), &self.digest));
                     return Ok(Made { value: Build { binary, variants, id }, is_lasting });
                 }
-                Err(Refusal { graph: Some(graph), step, error }) if !is_lost(&error) => {
+                Err(Refusal { part: Some(graph), step, error }) if !is_lost(&error) => {
                     let (draft, steps) = &owners[graph];
                     blamed += 1;
                     // Without a culprit, the cause may be one that passes, such as a lack of memory.
@@ -98,17 +104,29 @@ fn is_lost(error: &Error) -> bool {
 }
 
 impl Draft {
-    fn new(reading: Reading, compiler: &Compiler) -> Self {
-        let program = &reading.program;
+    fn new(reading: Reading, device: &dyn Accelerator, compiler: &dyn Compiler) -> Self {
+        let (arithmetic, device_replays) = (device.arithmetic(), device.replays_nnapi());
+        let draft = Self { reading, reasons: Vec::new(), arithmetic, device_replays };
+        let program = &draft.reading.program;
         let reason = |(index, step): (usize, &Step)| {
-            let judge = || {
-                compiler
-                    .accepts(&passes::quantize_early(program.subgraph(&[index], &step.makes)))
-                    .err()
+            let part = match (draft.replayed(), step.refusal()) {
+                (Some(model), _) => {
+                    backends::Part::Nnapi(model.extract(program, &step.reads, &step.makes))
+                }
+                (None, None) => backends::Part::Graph(passes::quantize_early(
+                    program.subgraph(&[index], &step.makes),
+                    arithmetic,
+                )),
+                (None, refusal) => return refusal.cloned(),
             };
-            step.refusal().cloned().or_else(judge)
+            compiler.accepts(&part).err()
         };
-        Self { reasons: program.steps.iter().enumerate().map(reason).collect(), reading }
+        Self { reasons: program.steps.iter().enumerate().map(reason).collect(), ..draft }
+    }
+
+    /// The model, if the device takes its operations as they are.
+    fn replayed(&self) -> Option<&nnapi::Model> {
+        self.reading.nnapi().filter(|_| self.device_replays)
     }
 
     fn specs(&self, ids: impl IntoIterator<Item = Id>) -> Vec<Spec> {
@@ -138,18 +156,30 @@ impl Draft {
         }
     }
 
-    /// Also sets what `stage` reads and makes to what the graph does.
-    fn graph(&self, part: &Part, taps: bool, stage: &mut Stage) -> Graph {
+    /// Also sets what `stage` reads and makes to what the device does.
+    fn for_device(&self, part: &Part, taps: bool, stage: &mut Stage) -> backends::Part {
         let program = &self.reading.program;
         let inner = part.steps.iter().flat_map(|&step| program.steps[step].makes.clone());
         let edges: Vec<Id> = if taps { inner.collect() } else { part.makes.clone() };
+        let Some(model) = self.replayed() else {
+            return backends::Part::Graph(self.graph(part, edges, stage));
+        };
+        stage.makes = self.specs(edges.clone());
+        stage.reads.iter_mut().chain(&mut stage.makes).for_each(|spec| spec.domain.is_exact = true);
+        let has_halves = model.operands.iter().any(|operand| operand.dtype() == DType::F16);
+        stage.is_float32 = !(self.arithmetic.is_half || model.is_relaxed || has_halves);
+        backends::Part::Nnapi(model.extract(program, &part.reads, &edges))
+    }
+
+    fn graph(&self, part: &Part, edges: Vec<Id>, stage: &mut Stage) -> Graph {
+        let program = &self.reading.program;
         let mut graph = program.subgraph(&part.steps, &edges);
         // Tapped only after fusing, which a tap would prevent.
         let ports: Vec<_> = edges.into_iter().zip(std::mem::take(&mut graph.outputs)).collect();
         graph.outputs.extend(
             ports.iter().filter(|(id, _)| part.makes.contains(id)).map(|(_, port)| port.clone()),
         );
-        let mut graph = passes::fuse(passes::quantize_early(graph));
+        let mut graph = passes::fuse(passes::quantize_early(graph, self.arithmetic));
         let made: HashSet<Id> = graph.nodes.iter().map(|node| node.output).collect();
         let is_kept = |(id, port): &(Id, Port)| {
             made.contains(&port.id) && graph.values[port.id].is_stored_like(&program.value(*id))
@@ -157,7 +187,8 @@ impl Draft {
         let (edges, ports): (Vec<Id>, _) = ports.into_iter().filter(is_kept).unzip();
         (stage.makes, graph.outputs) = (self.specs(edges), ports);
 
-        let (inputs, outputs) = passes::domains(&graph);
+        let (inputs, outputs) = passes::domains(&graph, self.arithmetic);
+        stage.is_float32 = outputs.is_exact;
         let read = |(port, domain): (&Port, Domain)| {
             let spec = stage.reads.iter().find(|spec| spec.name == port.name);
             Spec { domain, ..spec.expect("the part reads it").clone() }
@@ -167,6 +198,7 @@ impl Draft {
         let is_inner = |spec: &&mut Spec| {
             program.outputs.iter().all(|&id| program.edges[id].name != spec.name)
         };
+        stage.makes.iter_mut().for_each(|spec| spec.domain.is_exact = outputs.is_exact);
         stage.makes.iter_mut().filter(is_inner).for_each(|spec| spec.domain = outputs);
         passes::cancel_transposes(&graph)
     }

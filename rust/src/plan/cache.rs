@@ -17,6 +17,7 @@ use crate::log::{self, Level};
 
 const LARGE_FILE: u64 = 4 << 20;
 const SUFFIX: &str = ".npucache";
+const DRIVER_FOLDER: &str = "npuasync-drivers";
 
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
@@ -62,11 +63,23 @@ impl CacheState {
 }
 
 impl Cache {
+    fn folder(&self) -> Option<PathBuf> {
+        self.folder
+            .clone()
+            .or_else(|| Some(dirs::cache_dir()?.join("npuasync")))
+            .filter(|_| self.limit > 0)
+    }
+
     /// Each version of npuasync has entries of its own.
     fn path(&self, key: &str) -> Option<PathBuf> {
-        let folder = self.folder.clone().or_else(|| Some(dirs::cache_dir()?.join("npuasync")));
-        let name = self::key((env!("CARGO_PKG_VERSION"), key)) + SUFFIX;
-        Some(folder.filter(|_| self.limit > 0)?.join(name))
+        Some(self.folder()?.join(self::key((env!("CARGO_PKG_VERSION"), key)) + SUFFIX))
+    }
+
+    /// For the files that a driver caches itself. They count towards the limit.
+    pub fn driver_folder(&self) -> Option<PathBuf> {
+        let folder = self.folder()?.join(DRIVER_FOLDER);
+        create_private(&folder)?;
+        folder.metadata().ok().filter(is_trusted).map(|_| folder)
     }
 
     /// Of threads and processes that want a missing entry, one makes it and the others wait.
@@ -114,14 +127,20 @@ impl Cache {
 
     /// Removes what was used longest ago. It touches no file that is not ours.
     fn evict(&self, newest: &Path) {
-        let listing = newest.parent().and_then(|folder| fs::read_dir(folder).ok());
-        let describe = |file: fs::DirEntry| {
-            let (name, metadata) = (file.file_name().into_string().ok()?, file.metadata().ok()?);
-            let is_ours = name.ends_with(SUFFIX) || name.starts_with(TEMPORARY_PREFIX);
-            is_ours.then_some((metadata.modified().ok()?, metadata.len(), file.path()))
+        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+        let is_entry = |file: &fs::DirEntry| {
+            file.file_name()
+                .to_str()
+                .is_some_and(|name| name.ends_with(SUFFIX) || name.starts_with(TEMPORARY_PREFIX))
         };
-        let mut files: Vec<_> =
-            listing.into_iter().flatten().flatten().filter_map(describe).collect();
+        let describe = |file: fs::DirEntry| {
+            let metadata = file.metadata().ok()?;
+            Some((metadata.modified().ok()?, metadata.len(), file.path()))
+        };
+        let listing = list(&newest.with_file_name(""))
+            .filter(is_entry)
+            .chain(list(&newest.with_file_name(DRIVER_FOLDER)));
+        let mut files: Vec<_> = listing.filter_map(describe).collect();
         files.sort_by_key(|(used, _, path)| std::cmp::Reverse((path == newest, *used)));
         let mut total = 0;
         for (_, len, path) in files {
@@ -156,18 +175,22 @@ fn is_trusted(_: &fs::Metadata) -> bool {
     true
 }
 
+fn create_private(folder: &Path) -> Option<()> {
+    let mut folders = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
+    folders.recursive(true).create(folder).ok()
+}
+
 /// The file is removed on release. Whoever waited on it then finds the entry.
 struct Lock(File, PathBuf);
 
 impl Lock {
     fn take(entry: &Path) -> Option<Self> {
-        let (mut folders, mut options) = (DirBuilder::new(), File::options());
+        create_private(entry.parent()?)?;
+        let mut options = File::options();
         #[cfg(unix)]
-        {
-            std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        }
-        folders.recursive(true).create(entry.parent()?).ok()?;
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let path = entry.with_extension("lock");
         let file = options.create(true).append(true).open(&path).ok()?;
         file.lock().ok().map(|()| Self(file, path))

@@ -12,8 +12,7 @@ use super::recipe::{Spec, Variant, Verdict, specs};
 use super::stages::{DeviceStage, Guards};
 use super::target::Target;
 use super::{ALONE, sample};
-use crate::backends::Executable;
-use crate::backends::qnn::Context;
+use crate::backends::{Binary, Executable};
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 
@@ -44,7 +43,7 @@ impl Reference {
                 outputs: variant.outputs.clone(),
             });
         }
-        let reading = target.model.read(&target.inputs, &variant.shapes())?;
+        let reading = target.read(&variant.shapes())?;
         let edges = reading
             .program
             .edges
@@ -76,14 +75,14 @@ impl Reference {
 /// Each value that a device stage makes, with how far it is from the CPU's.
 pub fn compare_stages(
     variant: &Variant,
-    context: Option<&Arc<Context>>,
+    binary: Option<&dyn Binary>,
     expected: &Values,
     guards: Guards,
 ) -> Result<Vec<(Spec, Difference)>> {
     let mut differences = Vec::new();
     for stage in &variant.stages {
         let Some(name) = &stage.graph else { continue };
-        let loaded = DeviceStage::load(context, name, stage, guards)?;
+        let loaded = DeviceStage::load(binary, name, stage, guards)?;
         let inputs: Vec<_> = loaded.reads.iter().map(|spec| expected[&spec.name].view()).collect();
         for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, ALONE)?) {
             differences.push((spec.clone(), difference(spec, &made, expected)?));
@@ -123,7 +122,7 @@ impl Target {
     pub fn check(
         &self,
         variant: &Variant,
-        context: Option<&Arc<Context>>,
+        binary: Option<&dyn Binary>,
         sample: Option<Vec<Tensor>>,
         key: &str,
     ) -> Result<Made<Verdict>> {
@@ -144,7 +143,7 @@ impl Target {
             Err(error @ Error::OutOfMemory { .. }) => return Err(error),
             Err(error) => return unchecked(&error),
         };
-        let differences = match compare_stages(variant, context, &expected, Guards::Inputs) {
+        let differences = match compare_stages(variant, binary, &expected, Guards::Inputs) {
             Err(error @ Error::Input(_)) => return unchecked(&error),
             other => other?,
         };

@@ -1,8 +1,11 @@
 //! The devices of this machine, and the one that a caller asks for.
 
-use crate::backends::qnn::{self, Driver, Unit};
-use crate::backends::{Device, Location, litert, onnxruntime};
+use super::Options;
+use crate::backends::nnapi::{self, Nnapi};
+use crate::backends::qnn::{self, Driver, Qnn, Unit};
+use crate::backends::{Accelerator, Device, Location, litert, onnxruntime};
 use crate::error::{Error, Result};
+use crate::graph::Refusable;
 
 pub const CPU: &str = "cpu";
 
@@ -12,6 +15,7 @@ pub struct Libraries {
     pub onnxruntime: Location,
     pub litert: Location,
     pub qnn: qnn::Libraries,
+    pub nnapi: nnapi::Libraries,
 }
 
 /// A device or engine that cannot be used, and why.
@@ -29,6 +33,10 @@ pub fn discover(libraries: &Libraries) -> (Vec<Device>, Vec<Absence>) {
             Ok(driver) => devices.push(driver.device.clone()),
             Err(error) => missing(unit.device_id(), error),
         }
+    }
+    match nnapi::Driver::all(&libraries.nnapi) {
+        Ok(drivers) => devices.extend(drivers.iter().map(|driver| driver.device.clone())),
+        Err(error) => missing(nnapi::BACKEND, error),
     }
     let onnx = onnxruntime::Engine::open(&libraries.onnxruntime)
         .map(|engine| (engine.library.clone(), format!("ONNX Runtime {}", engine.version)))
@@ -51,11 +59,13 @@ pub fn discover(libraries: &Libraries) -> (Vec<Device>, Vec<Absence>) {
     (devices, absent)
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Wanted {
     Auto,
     Cpu,
     Qnn(Option<Unit>),
+    /// With the id of a device.
+    Nnapi(Option<String>),
 }
 
 impl Wanted {
@@ -64,42 +74,77 @@ impl Wanted {
         match device {
             "auto" => Ok(Self::Auto),
             CPU => Ok(Self::Cpu),
+            nnapi::BACKEND => Ok(Self::Nnapi(None)),
+            _ if device.starts_with("nnapi:") => Ok(Self::Nnapi(Some(device.into()))),
             _ if device == "qnn" || unit.is_some() => Ok(Self::Qnn(unit)),
             _ => {
                 let ids = Unit::ALL.map(Unit::device_id).join(", ");
-                let known = format!("this version of npuasync has auto, cpu, qnn, {ids}");
+                let known = format!(
+                    "this version of npuasync has auto, cpu, qnn, {ids}, nnapi and nnapi:<name>"
+                );
                 Err(Error::device("npuasync", format!("there is no device {device:?}; {known}")))
             }
         }
     }
 
     /// For a precompiled model: the unit that it must run on, if one is named.
-    pub fn qnn_unit(self) -> Result<Option<Unit>> {
-        match self {
-            Self::Auto => Ok(None),
-            Self::Qnn(unit) => Ok(unit),
-            Self::Cpu => Err(Error::Unsupported(
-                "the model is compiled for QNN and cannot run on the CPU; use device=\"qnn\", \
-                 or the model that it was made from"
-                    .into(),
-            )),
-        }
+    pub fn qnn_unit(&self) -> Result<Option<Unit>> {
+        let other = match self {
+            Self::Auto => return Ok(None),
+            Self::Qnn(unit) => return Ok(*unit),
+            Self::Cpu => "the CPU",
+            Self::Nnapi(_) => "NNAPI",
+        };
+        Err(Error::Unsupported(format!(
+            "the model is compiled for QNN and cannot run on {other}; use device=\"qnn\", \
+             or the model that it was made from"
+        )))
     }
 
-    pub fn is_named(self) -> bool {
+    pub fn is_named(&self) -> bool {
         !matches!(self, Self::Auto)
     }
 
-    /// For a portable model: the unit to compile it for, or why it stays on the CPU.
-    pub fn accelerator(self, libraries: &Libraries) -> std::result::Result<Unit, String> {
-        match self {
-            Self::Qnn(unit) => Ok(unit.unwrap_or(Unit::Htp)),
-            Self::Cpu => Err("the CPU was asked for".into()),
-            Self::Auto if !libraries.qnn.on_arm => Err("this machine has no NPU".into()),
-            Self::Auto => match Driver::open(&libraries.qnn, Unit::Htp) {
-                Ok(_) => Ok(Unit::Htp),
-                Err(error) => Err(format!("no NPU was found: {error}")),
-            },
+    /// For a portable model: the device to compile it for, or why it stays on the CPU.
+    pub fn accelerator(
+        &self,
+        libraries: &Libraries,
+        options: &Options,
+    ) -> Result<Refusable<Box<dyn Accelerator>>> {
+        Ok(Ok(match self {
+            Self::Cpu => return Ok(Err("the CPU was asked for".into())),
+            Self::Auto => {
+                return Self::find_hardware(libraries).map_or_else(
+                    |why| Ok(Err(why)),
+                    |found| found.accelerator(libraries, options),
+                );
+            }
+            Self::Qnn(unit) => Box::new(Qnn::open(
+                &libraries.qnn,
+                unit.unwrap_or(Unit::Htp),
+                options.soc_model,
+                options.performance(),
+            )?),
+            Self::Nnapi(id) => Box::new(Nnapi::new(
+                nnapi::Driver::open(&libraries.nnapi, id.as_deref())?,
+                options.nnapi.unwrap_or_default(),
+                options.performance(),
+                options.cache.driver_folder(),
+            )),
+        }))
+    }
+
+    fn find_hardware(libraries: &Libraries) -> Refusable<Self> {
+        let qnn = libraries.qnn.on_arm.then(|| Driver::open(&libraries.qnn, Unit::Htp));
+        let has_nnapi = || {
+            nnapi::Driver::open(&libraries.nnapi, None)
+                .is_ok_and(|driver| driver.device.is_hardware)
+        };
+        match qnn {
+            Some(Ok(_)) => Ok(Self::Qnn(None)),
+            _ if libraries.nnapi.on_android && has_nnapi() => Ok(Self::Nnapi(None)),
+            Some(Err(error)) => Err(format!("no NPU was found: {error}")),
+            None => Err("this machine has no NPU".into()),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::files::write_atomically;
 use super::recipe::{Export, Interface};
 use super::{Origin, Plan};
+use crate::backends::qnn;
 use crate::error::{Error, Result};
 use crate::formats::sealed::{EXPORT, seal};
 
@@ -12,16 +13,17 @@ impl Plan {
     pub fn export(&self, path: &Path) -> Result<()> {
         let options = &self.options;
         let mut export = Export {
-            interface: Interface::of(&*self.executable),
+            interface: Interface::new(self.inputs(), self.executable.outputs()),
             graph: options.graph.clone(),
             shapes: options.shapes.clone(),
             fallback: options.falls_back(),
             performance: options.performance.clone().unwrap_or_default(),
             soc_model: options.soc_model,
+            nnapi: options.nnapi,
             ..Export::default()
         };
         match &self.origin {
-            Origin::Precompiled => {
+            Origin::Precompiled { .. } => {
                 return Err(Error::Unsupported(
                     "the model came precompiled, so it has no portable form to export; deploy its own file".into(),
                 ));
@@ -29,7 +31,7 @@ impl Plan {
             Origin::Cpu(model) => export.model = model.bytes()?,
             Origin::Device(variants) => {
                 (export.model, export.target) =
-                    (variants.target.model.bytes()?, variants.target.name());
+                    (variants.target.model.bytes()?, variants.target.accelerator.target());
                 (export.builds, export.verdicts) = variants.builds()?;
             }
         }
@@ -41,8 +43,13 @@ impl Plan {
         let refuse = |why: &str| {
             Error::Unsupported(format!("there is no plain context binary for the model: {why}"))
         };
-        let Origin::Device(variants) = &self.origin else {
-            return Err(refuse("it is not compiled for a QNN device"));
+        let variants = match &self.origin {
+            Origin::Device(variants)
+                if variants.target.accelerator.device().backend == qnn::BACKEND =>
+            {
+                variants
+            }
+            _ => return Err(refuse("it is not compiled for a QNN device")),
         };
         let (builds, verdicts) = variants.builds()?;
         let [build] = &builds[..] else {

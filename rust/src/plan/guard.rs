@@ -18,7 +18,8 @@ impl Spec {
             // The device saturates to just below the largest float16.
             let most = LARGEST_FLOAT as f32 - 512.0;
             let least = if self.domain.has_masks { f32::NEG_INFINITY } else { -most };
-            (!is_within(tensor, least, most)).then(|| "NaN or a number past float16's range".into())
+            (!self.domain.is_exact && !is_within(tensor, least, most))
+                .then(|| "NaN or a number past float16's range".into())
         } else {
             self.domain.limit.map(|limit| limit as i64).and_then(|limit| {
                 let number =
@@ -34,6 +35,7 @@ impl Spec {
     /// Large logits less the largest of their row, which float16 can then tell apart.
     pub fn center(&self, tensor: TensorRef) -> Result<Option<Tensor>> {
         if !self.domain.is_logits
+            || self.domain.is_exact
             || tensor.dtype != DType::F32
             || is_within(tensor, -LARGEST_LOGIT, LARGEST_LOGIT)
         {

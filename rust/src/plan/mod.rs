@@ -53,11 +53,12 @@ pub struct Plan {
     pub status: Arc<Status>,
     options: Options,
     origin: Origin,
-    _vote: Option<Arc<Vote>>,
 }
 
 enum Origin {
-    Precompiled,
+    Precompiled {
+        _vote: Option<Arc<Vote>>,
+    },
     Cpu(Box<Portable>),
     /// The same as the executable.
     Device(Arc<Variants>),
@@ -78,8 +79,7 @@ impl Plan {
             executable: Arc::new(executable),
             status,
             options: Options::default(),
-            origin: Origin::Precompiled,
-            _vote: None,
+            origin: Origin::Precompiled { _vote: None },
         }
     }
 
@@ -98,7 +98,8 @@ impl Plan {
             Status::new(device, placement, CacheState::Off),
             Vote::cast(driver, options.performance()),
         );
-        let plan = Self { executable, status, options, origin: Origin::Precompiled, _vote: vote };
+        let plan =
+            Self { executable, status, options, origin: Origin::Precompiled { _vote: vote } };
         plan.options.listed_shapes(&plan.signature()).map(|_| plan)
     }
 

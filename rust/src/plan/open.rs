@@ -14,15 +14,16 @@ use super::recipe::Export;
 use super::target::Target;
 use super::variants::Variants;
 use super::{CPU, Libraries, Options, Origin, Plan, Signature, precompiled};
-use crate::backends::qnn::{self, Vote};
+use crate::backends::qnn;
 use crate::error::{Error, Result};
 use crate::formats::sealed::{EXPORT, unseal};
-use crate::formats::{Model, onnx, select_graph, tflite};
+use crate::formats::{Model, nnapi, onnx, select_graph, tflite};
 use crate::graph::Label;
 
 pub enum Source {
     File(PathBuf),
     Bytes(Bytes),
+    Nnapi(nnapi::Parts),
 }
 
 struct Opening {
@@ -39,6 +40,7 @@ impl Plan {
             Opening { wanted: Wanted::parse(&options.device)?, options, libraries, export: None };
         let file = match source {
             Source::Bytes(bytes) => return opening.identify(bytes, None),
+            Source::Nnapi(parts) => return opening.identify(parts.assemble()?.seal().into(), None),
             Source::File(path) => Stamped::new(&path)?,
         };
         match onnx::plain_labels(file.open()?, file.len) {
@@ -68,6 +70,10 @@ impl Opening {
                 let label = Label { name: names[index].clone(), op: "QNN graph".into() };
                 let partitions = vec![Partition::new(context.driver.device.id, &[label], None)];
                 Plan::precompiled(context.driver, graph, partitions, self.options)
+            }
+            Model::Nnapi(sealed) => {
+                let labels = nnapi::Model::unseal(&sealed)?.labels();
+                self.portable(Format::Nnapi, Content::Bytes(sealed), labels)
             }
             Model::Tflite(bytes) => {
                 let labels =
@@ -99,12 +105,12 @@ impl Opening {
     fn portable(self, format: Format, content: Content, labels: Vec<Label>) -> Result<Plan> {
         let Self { wanted, options, libraries, export } = self;
         let (graph, threads) = (options.graph.clone(), options.threads);
-        if format == Format::Onnx && graph.is_some() {
+        if format != Format::Tflite && graph.is_some() {
             return Err(Error::Model(
-                "the `graph` option is for context binaries and TFLite signatures, not ONNX".into(),
+                "the `graph` option is for context binaries and TFLite signatures, not ONNX or NNAPI".into(),
             ));
         }
-        let accelerator = wanted.accelerator(&libraries);
+        let accelerator = wanted.accelerator(&libraries, &options)?;
         let model = Portable {
             format,
             content,
@@ -114,36 +120,32 @@ impl Opening {
             libraries,
             weights: OnceLock::new(),
         };
-        let unit = match accelerator {
-            Ok(unit) => unit,
-            Err(reason) => {
-                let (executable, placement) =
-                    (model.load()?, Placement::on_cpu(&model.labels, &reason));
-                let status = Status::new(CPU, placement, CacheState::Off);
-                let plan = Plan {
-                    executable,
-                    status,
-                    options,
-                    origin: Origin::Cpu(model.into()),
-                    _vote: None,
-                };
+        let accelerator = match accelerator.map_err(|reason| (model.load(), reason)) {
+            Ok(accelerator) => accelerator,
+            Err((Ok(executable), reason)) => {
+                let status =
+                    Status::new(CPU, Placement::on_cpu(&model.labels, &reason), CacheState::Off);
+                let plan = Plan { executable, status, options, origin: Origin::Cpu(model.into()) };
                 return plan.options.listed_shapes(&plan.signature()).map(|_| plan);
+            }
+            // A reference driver serves a model that runs nowhere else.
+            Err((Err(error), _)) => {
+                let is_stranded = !wanted.is_named()
+                    && model.needs_no_engine()
+                    && (format == Format::Nnapi || !model.has_engine());
+                let found = is_stranded.then(|| {
+                    Wanted::Nnapi(None).accelerator(&model.libraries, &options).ok()?.ok()
+                });
+                found.flatten().ok_or(error)?
             }
         };
         let export = export.filter(|export| export.graph == options.graph);
-        let (target, cache) = Target::open(model, unit, &options, export)?;
+        let (target, cache) = Target::open(model, accelerator, &options, export)?;
         let fixed = target.inputs.iter().map(|spec| spec.fixed_shape()).collect::<Option<Vec<_>>>();
         let listed = options.listed_shapes(&Signature::new(&target.inputs, &target.outputs))?;
         let declared = fixed.map_or(listed, |shapes| vec![shapes]);
         let status = Status::new(target.id(), Placement::default(), cache);
-        let vote = Vote::cast(target.driver, options.performance());
         let variants = Arc::new(Variants::new(target, status.clone(), declared, wanted.is_named()));
-        Ok(Plan {
-            executable: variants.clone(),
-            status,
-            options,
-            origin: Origin::Device(variants),
-            _vote: vote,
-        })
+        Ok(Plan { executable: variants.clone(), status, options, origin: Origin::Device(variants) })
     }
 }

@@ -3,7 +3,7 @@
 use super::cache::Cache;
 use super::recipe::{Export, NamedShapes, Shapes};
 use super::{Signature, sample};
-use crate::backends::Performance;
+use crate::backends::{Performance, nnapi};
 use crate::error::{Error, Result};
 use crate::tensor::{Shape, byte_len};
 
@@ -19,6 +19,7 @@ pub struct Options {
     pub performance: Option<String>,
     pub soc_model: Option<u32>,
     pub share_weights: Option<bool>,
+    pub nnapi: Option<nnapi::Settings>,
 }
 
 impl Options {
@@ -35,6 +36,7 @@ impl Options {
         self.fallback.get_or_insert(export.fallback);
         self.performance.get_or_insert(export.performance.clone());
         self.soc_model = self.soc_model.or(export.soc_model);
+        self.nnapi = self.nnapi.or(export.nnapi);
         if self.shapes.is_empty() {
             self.shapes.clone_from(&export.shapes);
         }

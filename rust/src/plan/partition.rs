@@ -33,13 +33,19 @@ pub fn partition(program: &Program, reasons: &mut Reasons) -> Vec<Part> {
             |parts: &Vec<Part>| (parts.len(), parts.iter().filter(|part| part.on_device).count());
         let parts = alternatives.into_iter().min_by_key(cost).expect("there are two");
         let is_foreign = |id: &&Id| program.edges[**id].form == Form::Foreign;
+        // A replayed operation may have no translation, and so no other place to run.
+        let is_translated =
+            |part: &Part| part.steps.iter().all(|&step| program.steps[step].refusal().is_none());
         let mut moved = false;
         for (index, part) in parts.iter().enumerate().filter(|(_, part)| part.on_device) {
             let mut earlier = parts[..index].iter().flat_map(|part| &part.makes).filter(is_foreign);
             let reason =
                 if earlier.any(|id| parts[index..].iter().any(|later| later.reads.contains(id))) {
                     TIED
-                } else if parts.len() > 1 && !pays(&program.subgraph(&part.steps, &part.makes)) {
+                } else if parts.len() > 1
+                    && is_translated(part)
+                    && !pays(&program.subgraph(&part.steps, &part.makes))
+                {
                     ISLAND
                 } else {
                     continue;

@@ -1,4 +1,4 @@
-//! An ONNX or TFLite model, and what its engine does for us.
+//! An ONNX, TFLite or NNAPI model, and what its engine does for us.
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -12,7 +12,7 @@ use super::recipe::Shapes;
 use super::{ALONE, Libraries, sample};
 use crate::backends::{Executable, litert, onnxruntime};
 use crate::error::{Error, Result};
-use crate::formats::{onnx, tflite};
+use crate::formats::{nnapi, onnx, tflite};
 use crate::graph::{Form, Id, Label, Program};
 use crate::tensor::{Tensor, TensorSpec};
 
@@ -20,6 +20,7 @@ use crate::tensor::{Tensor, TensorSpec};
 pub enum Format {
     Onnx,
     Tflite,
+    Nnapi,
 }
 
 pub enum Content {
@@ -49,6 +50,7 @@ pub struct Reading {
 enum Source {
     Onnx(Box<onnx::Model>),
     Tflite(Bytes, Option<String>),
+    Nnapi(nnapi::Model),
 }
 
 impl Portable {
@@ -68,7 +70,7 @@ impl Portable {
             Format::Onnx => {
                 onnx::Model::parse(self.own_bytes()?)?.external_files()?.into_iter().collect()
             }
-            Format::Tflite => Vec::new(),
+            Format::Tflite | Format::Nnapi => Vec::new(),
         })
     }
 
@@ -113,6 +115,44 @@ impl Portable {
         onnxruntime::Engine::open(&self.libraries.onnxruntime)
     }
 
+    /// Whether it can be read for a device without its engine.
+    pub fn needs_no_engine(&self) -> bool {
+        self.format != Format::Onnx
+    }
+
+    pub fn has_engine(&self) -> bool {
+        match self.format {
+            Format::Tflite => litert::Engine::open(&self.libraries.litert).is_ok(),
+            Format::Onnx | Format::Nnapi => self.onnxruntime().is_ok(),
+        }
+    }
+
+    /// `fallen` tells which nodes need the CPU.
+    pub fn check_cpu_can_help(&self, fallen: &str) -> Result<()> {
+        let lacking =
+            || Error::Unsupported(format!("the CPU engine for this model is absent, but {fallen}"));
+        self.has_engine().then_some(()).ok_or_else(lacking)
+    }
+
+    /// Its inputs and outputs as the file has them, unless the engine is the one to ask.
+    pub fn declared_specs(&self) -> Result<Option<[Vec<TensorSpec>; 2]>> {
+        Ok(match self.format {
+            Format::Nnapi => {
+                let model = nnapi::Model::unseal(&self.own_bytes()?)?;
+                Some([model.specs(&model.inputs), model.specs(&model.outputs)])
+            }
+            Format::Tflite if !self.has_engine() => {
+                let tflite::Interface { inputs, outputs, .. } =
+                    tflite::Model::parse(&self.own_bytes()?, self.graph.as_deref())?.interface;
+                Some(
+                    [inputs, outputs]
+                        .map(|side| side.into_iter().map(|endpoint| endpoint.spec).collect()),
+                )
+            }
+            _ => None,
+        })
+    }
+
     /// The whole model on the CPU, as it came.
     pub fn load(&self) -> Result<Arc<dyn Executable>> {
         match (&self.content, self.format) {
@@ -140,6 +180,11 @@ impl Portable {
                 let source = onnxruntime::Source::Bytes { model: &bytes, folder: None };
                 Arc::new(onnxruntime::Onnx::load(self.onnxruntime()?, source, self.threads)?)
             }
+            Format::Nnapi => Arc::new(onnxruntime::Translated::load(
+                self.onnxruntime()?,
+                nnapi::Model::unseal(&bytes)?,
+                self.threads,
+            )?),
             Format::Tflite => {
                 let engine = litert::Engine::open(&self.libraries.litert)?;
                 Arc::new(litert::Tflite::load(engine, bytes, graph, self.threads)?)
@@ -147,11 +192,18 @@ impl Portable {
         })
     }
 
-    pub fn read(&self, inputs: &[TensorSpec], shapes: &Shapes) -> Result<Reading> {
+    /// `is_half` tells whether the device computes in float16.
+    pub fn read(&self, inputs: &[TensorSpec], shapes: &Shapes, is_half: bool) -> Result<Reading> {
         let (bytes, pinned) = (self.bytes()?, sample::pinned(inputs, shapes));
         if self.format == Format::Onnx {
             let folded = self.onnxruntime()?.fold(&onnx::Model::parse(bytes)?, &pinned)?;
-            return Ok(Reading { program: folded.program()?, source: Source::Onnx(folded.into()) });
+            return Ok(Reading {
+                program: folded.program(is_half)?,
+                source: Source::Onnx(folded.into()),
+            });
+        } else if self.format == Format::Nnapi {
+            let model = nnapi::Model::unseal(&bytes)?;
+            return Ok(Reading { program: model.program(shapes)?, source: Source::Nnapi(model) });
         }
         let probe = |model: Vec<u8>| {
             let inputs = sample::generate(&pinned, |_| None)?;
@@ -175,6 +227,10 @@ impl Reading {
         spec
     }
 
+    pub fn nnapi(&self) -> Option<&nnapi::Model> {
+        if let Source::Nnapi(model) = &self.source { Some(model) } else { None }
+    }
+
     /// A model for the CPU that computes some edges from others.
     pub fn extract(&self, inputs: &[Id], outputs: &[Id]) -> Result<Bytes> {
         let part =
@@ -186,6 +242,7 @@ impl Reading {
                         &outputs.iter().map(|&id| self.spec(id).name).collect::<Vec<_>>(),
                     )
                 }
+                Source::Nnapi(model) => Ok(model.extract(&self.program, inputs, outputs).seal()),
                 Source::Tflite(bytes, graph) => tflite::Model::parse(bytes, graph.as_deref())?
                     .extract(&self.program, inputs, outputs),
             };

@@ -5,6 +5,7 @@
 use bytes::Bytes;
 use prost::Message;
 
+use crate::backends::nnapi;
 use crate::error::{Error, Result};
 use crate::formats::onnx::{dtype_of, element_type_of};
 use crate::graph::Label;
@@ -17,7 +18,7 @@ pub type Shapes = Vec<Shape>;
 /// The variants that were compiled together.
 #[derive(Clone, Message)]
 pub struct Build {
-    /// The context binary with every device stage. Empty if there is none.
+    /// What the device's compiler made of every device stage. Empty if there is none.
     #[prost(bytes = "bytes", tag = "1")]
     pub binary: Bytes,
     #[prost(message, repeated, tag = "2")]
@@ -59,6 +60,9 @@ pub struct Stage {
     pub makes: Vec<Spec>,
     #[prost(message, repeated, tag = "5")]
     pub nodes: Vec<Placed>,
+    /// Whether the device computes its floats so, rather than in float16.
+    #[prost(bool, tag = "6")]
+    pub is_float32: bool,
 }
 
 #[derive(Clone, Message)]
@@ -128,7 +132,7 @@ pub struct Interface {
 
 #[derive(Clone, Message)]
 pub struct Export {
-    /// ONNX or TFLite, with all its weights.
+    /// ONNX, TFLite or NNAPI, with all its weights.
     #[prost(bytes = "bytes", tag = "1")]
     pub model: Bytes,
     #[prost(message, required, tag = "2")]
@@ -150,6 +154,8 @@ pub struct Export {
     pub builds: Vec<Build>,
     #[prost(message, repeated, tag = "10")]
     pub verdicts: Vec<Verdict>,
+    #[prost(message, optional, tag = "11")]
+    pub nnapi: Option<nnapi::Settings>,
 }
 
 /// One entry of the `shapes` option.
@@ -170,6 +176,11 @@ pub struct NamedShape {
 impl Variant {
     pub fn shapes(&self) -> Shapes {
         self.inputs.iter().map(Spec::shape).collect()
+    }
+
+    /// Whether the device computes its floats in float32.
+    pub fn is_exact(&self) -> bool {
+        self.stages.iter().all(|stage| stage.graph.is_none() || stage.is_float32)
     }
 
     pub fn uses_device(&self) -> bool {

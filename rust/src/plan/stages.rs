@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::chain::Chain;
 use super::recipe::{Constant, Spec, Stage, Variant, specs};
 use super::target::Target;
-use crate::backends::qnn::{Context, Graph};
-use crate::backends::{Executable, Load};
+use crate::backends::{Binary, Executable, Load};
 use crate::error::{Error, Result};
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, byte_len};
 
@@ -21,7 +20,7 @@ pub enum Guards {
 
 /// A graph on the device, which refuses the values that it would get wrong.
 pub struct DeviceStage {
-    graph: Graph,
+    graph: Arc<dyn Executable>,
     guards: Guards,
     /// In the graph's order, like `makes`.
     pub reads: Vec<Spec>,
@@ -32,22 +31,20 @@ struct Constants(Vec<TensorSpec>, Vec<Constant>);
 
 impl DeviceStage {
     pub fn load(
-        context: Option<&Arc<Context>>,
+        binary: Option<&dyn Binary>,
         name: &str,
         stage: &Stage,
         guards: Guards,
     ) -> Result<Self> {
         let damaged = || {
             Error::Model(format!(
-                "the context binary does not have the graph {name:?} as it was compiled"
+                "the compiled binary does not have the graph {name:?} as it was compiled"
             ))
         };
-        let context = context.ok_or_else(damaged)?;
-        let index = context.graph_names().iter().position(|other| other == name);
-        let graph = Graph::retrieve(context, index.ok_or_else(damaged)?)?;
+        let graph = binary.and_then(|binary| binary.part(name)).ok_or_else(damaged)??;
         let in_order = |theirs: &[TensorSpec], ours: &[Spec]| {
             let size = |spec: &TensorSpec| {
-                Some((spec.dtype, byte_len(spec.dtype, &spec.fixed_shape()?).ok()?))
+                (spec.dtype, spec.fixed_shape().and_then(|shape| byte_len(spec.dtype, &shape).ok()))
             };
             let find = |theirs: &TensorSpec| {
                 let ours = ours.iter().find(|ours| ours.name == theirs.name)?;
@@ -111,7 +108,7 @@ impl Target {
     pub fn chain(
         &self,
         variant: &Variant,
-        context: Option<&Arc<Context>>,
+        binary: Option<&dyn Binary>,
         guards: Guards,
     ) -> Result<Chain> {
         let mut chain = Chain::new(specs(&variant.inputs)?);
@@ -122,7 +119,7 @@ impl Target {
         }
         for stage in &variant.stages {
             if let Some(name) = &stage.graph {
-                let loaded = DeviceStage::load(context, name, stage, guards)?;
+                let loaded = DeviceStage::load(binary, name, stage, guards)?;
                 let (reads, makes) = (specs(&loaded.reads)?, specs(&loaded.makes)?);
                 chain.push(Arc::new(loaded), &reads, makes)?;
             } else {

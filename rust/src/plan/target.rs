@@ -8,12 +8,11 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::build::Style;
 use super::cache::{self, Cache, CacheState, Made};
 use super::placement::Placement;
-use super::portable::{Content, Portable};
+use super::portable::{Content, Portable, Reading};
 use super::recipe::{Build, Export, Interface, Shapes, Spec, Variant, Verdict, specs};
 use super::stages::Guards;
 use super::{Options, sample};
-use crate::backends::Executable;
-use crate::backends::qnn::{Context, Driver, Unit};
+use crate::backends::{Accelerator, Binary, Executable};
 use crate::error::{Error, Result};
 use crate::tensor::{Tensor, TensorSpec};
 
@@ -21,13 +20,11 @@ pub struct Target {
     pub model: Portable,
     pub inputs: Vec<TensorSpec>,
     pub outputs: Vec<TensorSpec>,
-    pub driver: &'static Driver,
-    pub soc_model: Option<u32>,
+    pub accelerator: Box<dyn Accelerator>,
     pub fallback: bool,
     /// Of the model with its weights.
     pub(super) digest: String,
     share_weights: Option<bool>,
-    unit: Unit,
     cache: Cache,
     /// What the model came in, if that was an export.
     export: Option<Export>,
@@ -53,13 +50,9 @@ pub struct Group {
 }
 
 impl Interface {
-    pub fn of(executable: &dyn Executable) -> Self {
+    pub fn new(inputs: &[TensorSpec], outputs: &[TensorSpec]) -> Self {
         let stored = |specs: &[TensorSpec]| specs.iter().map(Spec::new).collect();
-        Self {
-            inputs: stored(executable.inputs()),
-            outputs: stored(executable.outputs()),
-            external_files: Vec::new(),
-        }
+        Self { inputs: stored(inputs), outputs: stored(outputs), external_files: Vec::new() }
     }
 }
 
@@ -67,15 +60,19 @@ impl Target {
     /// Also tells whether the cache knew the model.
     pub fn open(
         mut model: Portable,
-        unit: Unit,
+        accelerator: Box<dyn Accelerator>,
         options: &Options,
         export: Option<Export>,
     ) -> Result<(Self, CacheState)> {
-        let driver = Driver::open(&model.libraries.qnn, unit)?;
-        driver.check_chip(options.soc_model)?;
         let (own, mut cpu) = (model.digest(&options.cache)?, None);
         let describe = || {
-            let interface = Interface::of(&**cpu.insert(model.load()?));
+            let interface = match model.declared_specs()? {
+                Some([inputs, outputs]) => Interface::new(&inputs, &outputs),
+                None => {
+                    let loaded = cpu.insert(model.load()?);
+                    Interface::new(loaded.inputs(), loaded.outputs())
+                }
+            };
             Ok(Made {
                 value: Interface { external_files: model.external_files()?, ..interface },
                 is_lasting: true,
@@ -98,20 +95,17 @@ impl Target {
             (_, Content::File(file)) => file.hold()?,
             _ => {}
         }
-        let (soc_model, fallback, cache) =
-            (options.soc_model, options.falls_back(), options.cache.clone());
+        let (fallback, cache) = (options.falls_back(), options.cache.clone());
         let cpu = Mutex::new(cpu);
         Ok((
             Self {
                 model,
                 inputs,
                 outputs,
-                driver,
-                soc_model,
+                accelerator,
                 fallback,
                 digest,
                 share_weights: options.share_weights,
-                unit,
                 cache,
                 export,
                 cpu,
@@ -121,17 +115,11 @@ impl Target {
     }
 
     pub fn id(&self) -> &'static str {
-        self.driver.device.id
+        self.accelerator.device().id
     }
 
-    /// Builds fit only the device, SDK and chip that this names.
-    pub fn name(&self) -> String {
-        format!(
-            "{} {} SoC {}",
-            self.id(),
-            self.driver.device.version,
-            self.driver.chip(self.soc_model)
-        )
+    pub fn read(&self, shapes: &Shapes) -> Result<Reading> {
+        self.model.read(&self.inputs, shapes, self.accelerator.arithmetic().is_half)
     }
 
     /// The whole model on the CPU.
@@ -152,16 +140,10 @@ impl Target {
         self.cpu.try_lock().and_then(|cpu| cpu.clone()).inspect(|cpu| cpu.rest());
     }
 
-    pub fn load_context(&self, build: &Build) -> Result<Option<Arc<Context>>> {
-        let load = || {
-            Context::load_known(
-                &self.model.libraries.qnn,
-                &build.binary,
-                build.id.as_bytes(),
-                Some(self.unit),
-            )
-        };
-        (!build.binary.is_empty()).then(load).transpose()
+    pub fn load_binary(&self, build: &Build) -> Result<Option<Box<dyn Binary>>> {
+        (!build.binary.is_empty())
+            .then(|| self.accelerator.load(&build.binary, &build.id))
+            .transpose()
     }
 
     fn key(&self, group: &[Shapes]) -> String {
@@ -169,22 +151,26 @@ impl Target {
             "build",
             &self.digest,
             &self.model.graph,
-            self.name(),
+            self.accelerator.target(),
             group,
             self.style(group),
         ))
     }
 
     fn style(&self, group: &[Shapes]) -> Style {
-        let shares =
-            group.len() > 1 && self.driver.shares_weights && self.share_weights != Some(false);
+        let shares = group.len() > 1
+            && self.accelerator.shares_weights()
+            && self.share_weights != Some(false);
         if shares { Style::Shared } else { Style::Plain }
     }
 
     /// The build of a group for a file, which may have shared weights that this host cannot load.
     pub fn deployable(&self, group: &Group) -> Result<Build> {
         let shapes: Vec<Shapes> = group.variants.iter().map(|ready| ready.shapes.clone()).collect();
-        if shapes.len() > 1 && self.share_weights == Some(true) && !self.driver.shares_weights {
+        if shapes.len() > 1
+            && self.share_weights == Some(true)
+            && !self.accelerator.shares_weights()
+        {
             return Ok(self.build(&shapes, Style::Shared)?.value);
         }
         group
@@ -203,7 +189,7 @@ impl Target {
     fn exported_builds(&self) -> impl Iterator<Item = &Build> {
         self.export
             .iter()
-            .filter(|export| export.target == self.name())
+            .filter(|export| export.target == self.accelerator.target())
             .flat_map(|export| &export.builds)
     }
 
@@ -244,6 +230,7 @@ impl Target {
                 Ok(Group { variants, cache, has_failed: false, build })
             }
             Err(error) if !self.fallback => Err(error),
+            Err(error) if self.model.needs_no_engine() && self.cpu().is_err() => Err(error),
             Err(error) => {
                 let placement = Placement::on_cpu(&self.model.labels, &error.to_string());
                 let on_cpu = |shapes: &Shapes| self.on_cpu(shapes.clone(), placement.clone(), None);
@@ -267,16 +254,23 @@ impl Target {
     }
 
     fn load(&self, build: &Build, sample: Option<&[Tensor]>) -> Result<Vec<Ready>> {
-        for variant in build.variants.iter().filter(|_| !self.fallback) {
-            Placement::of(variant, self.id()).require_device(self.id())?;
+        for variant in &build.variants {
+            let placement = Placement::of(variant, self.id());
+            match placement.fallback_warning(self.id()) {
+                Some(_) if !self.fallback => placement.require_device(self.id())?,
+                Some(fallen) if self.model.needs_no_engine() => {
+                    self.model.check_cpu_can_help(&fallen)?
+                }
+                _ => {}
+            }
         }
-        let context = self.load_context(build)?;
+        let binary = self.load_binary(build)?;
         let ready = |variant: &Variant| {
             let (shapes, mut placement) = (variant.shapes(), Placement::of(variant, self.id()));
             if !variant.uses_device() {
                 return self.on_cpu(shapes, placement, None);
             }
-            let verdict = self.verdict(build, variant, context.as_ref(), sample)?;
+            let verdict = self.verdict(build, variant, binary.as_deref(), sample)?;
             if verdict.failed {
                 let reason =
                     format!("the check of {} against the CPU {}", self.id(), verdict.summary);
@@ -290,7 +284,7 @@ impl Target {
                 true => self.on_cpu(shapes, placement, Some(verdict)),
                 false => {
                     let executable =
-                        Arc::new(self.chain(variant, context.as_ref(), Guards::All)?);
+                        Arc::new(self.chain(variant, binary.as_deref(), Guards::All)?);
                     Ok(Ready { shapes, executable, placement, verdict: Some(verdict) })
                 }
             }
@@ -302,10 +296,10 @@ impl Target {
         &self,
         build: &Build,
         variant: &Variant,
-        context: Option<&Arc<Context>>,
+        binary: Option<&dyn Binary>,
         sample: Option<&[Tensor]>,
     ) -> Result<Verdict> {
-        let (shapes, device) = (variant.shapes(), &self.driver.device);
+        let (shapes, device) = (variant.shapes(), self.accelerator.device());
         let sample = sample.and_then(|sample| sample::refit(sample, &shapes));
         let digests: Option<Vec<u128>> =
             sample.as_ref().map(|all| all.iter().map(|it| xxh3_128(it.view().bytes)).collect());
@@ -322,7 +316,7 @@ impl Target {
         match self.export.iter().flat_map(|export| &export.verdicts).find(stands) {
             Some(verdict) => Ok(verdict.clone()),
             None => {
-                Ok(self.cache.get_or_make(&key, || self.check(variant, context, sample, &key))?.0)
+                Ok(self.cache.get_or_make(&key, || self.check(variant, binary, sample, &key))?.0)
             }
         }
     }

@@ -34,7 +34,10 @@ pub fn shapes_of(inputs: &[TensorRef]) -> Shapes {
 
 impl Variants {
     pub fn new(target: Target, status: Arc<Status>, declared: Vec<Shapes>, is_named: bool) -> Self {
-        let answers_meanwhile = !is_named && target.fallback && declared.is_empty();
+        let answers_meanwhile = !is_named
+            && target.fallback
+            && declared.is_empty()
+            && (!target.model.needs_no_engine() || target.cpu().is_ok());
         Self {
             target,
             status,

@@ -32,7 +32,14 @@ pub struct Output {
 impl Output {
     fn new(name: &str, found: &Difference, variant: &Variant) -> Self {
         let is_loose = found.is_coarse(variant.is_quantized) && found.precision != Precision::Exact;
-        let tolerance = if is_loose { 0.1 } else { 0.03 };
+        let is_float32 = variant.is_exact() && found.precision != Precision::Exact;
+        let tolerance = if is_loose {
+            0.1
+        } else if is_float32 {
+            0.001
+        } else {
+            0.03
+        };
         let (error, largest) = (found.error(), found.largest);
         Self {
             name: name.into(),
@@ -47,7 +54,7 @@ impl Output {
 impl Target {
     pub fn verify(&self, shapes: &Shapes, given: Option<&[Tensor]>) -> Result<Report> {
         let build = self.build(std::slice::from_ref(shapes), Style::Plain)?.value;
-        let (variant, context) = (&build.variants[0], self.load_context(&build)?);
+        let (variant, binary) = (&build.variants[0], self.load_binary(&build)?);
         let placement = Placement::of(variant, self.id());
         if !variant.uses_device() {
             let why = placement.fallback_warning(self.id()).unwrap_or_default();
@@ -58,7 +65,7 @@ impl Target {
             .map_or_else(|| generate(variant), Ok)?;
         let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
         let expected = self.cpu()?.execute(&views, ALONE)?;
-        let chain = self.chain(variant, context.as_ref(), Guards::IntegerInputs)?;
+        let chain = self.chain(variant, binary.as_deref(), Guards::IntegerInputs)?;
         let (made, specs) = (chain.execute(&views, ALONE)?, chain.outputs());
         let compare = |(index, expected): (usize, &Tensor)| {
             let made = &made[index];
@@ -74,7 +81,13 @@ impl Target {
             Some(bad) => self.first_divergence(shapes, &inputs, &variant.outputs[bad])?,
             None => None,
         };
-        let precision = if variant.is_quantized { "quantized" } else { "float16" };
+        let precision = if variant.is_quantized {
+            "quantized"
+        } else if variant.is_exact() {
+            "float32"
+        } else {
+            "float16"
+        };
         Ok(Report { placement, precision, outputs, first_divergence })
     }
 
@@ -87,12 +100,12 @@ impl Target {
         bad_output: &str,
     ) -> Result<Option<Label>> {
         let build = self.build(std::slice::from_ref(shapes), Style::Tapped)?.value;
-        let (variant, context) = (&build.variants[0], self.load_context(&build)?);
+        let (variant, binary) = (&build.variants[0], self.load_binary(&build)?);
         let expected = Reference::new(self, variant)?.run(inputs)?;
         let mut differences =
-            compare_stages(variant, context.as_ref(), &expected, Guards::IntegerInputs)?;
+            compare_stages(variant, binary.as_deref(), &expected, Guards::IntegerInputs)?;
         differences.retain(|(spec, found)| !Output::new(&spec.name, found, variant).ok);
-        let program = self.model.read(&self.inputs, shapes)?.program;
+        let program = self.read(shapes)?.program;
         let is_bad = |name: &String| {
             name == bad_output || differences.iter().any(|(spec, _)| spec.name == *name)
         };

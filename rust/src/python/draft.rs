@@ -7,11 +7,12 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
 
 use super::call::{Call, Work};
 use super::inputs;
+use crate::backends::nnapi;
 use crate::error::{Error, Result};
+use crate::formats::nnapi::Parts;
 use crate::plan::{Cache, Libraries, NamedShape, NamedShapes, Options, Plan, Source};
 use crate::scheduler::{Input, Lane, Limits, Promise, background};
 use crate::tensor::Tensor;
@@ -29,6 +30,7 @@ pub struct Settings {
     performance: Option<String>,
     soc_model: Option<u32>,
     share_weights: Option<bool>,
+    nnapi: Option<nnapi::Settings>,
 }
 
 #[pyclass(frozen, module = "npuasync._core")]
@@ -37,12 +39,38 @@ pub struct Draft {
     limits: Limits,
 }
 
-/// `model` is `bytes` or a path.
+#[derive(FromPyObject)]
+enum Given {
+    Bytes(PyBackedBytes),
+    Nnapi {
+        blob: PyBackedBytes,
+        buffers: Vec<PyBackedBytes>,
+        memories: Vec<PyBackedBytes>,
+        #[pyo3(attribute("_conversion"))]
+        conversion: ([Vec<usize>; 2], bool, Option<i32>),
+    },
+    File(PathBuf),
+}
+
 #[pyfunction]
 pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> PyResult<Call> {
-    let source = match model.cast::<PyBytes>() {
-        Ok(bytes) => Source::Bytes(Bytes::from_owner(PyBackedBytes::from(bytes.clone()))),
-        Err(_) => Source::File(model.extract::<PathBuf>()?),
+    let shared = Bytes::from_owner::<PyBackedBytes>;
+    let source = match model.extract()? {
+        Given::Bytes(bytes) => Source::Bytes(shared(bytes)),
+        Given::Nnapi { blob, buffers, memories, conversion } => {
+            let [buffers, memories] =
+                [buffers, memories].map(|all| all.into_iter().map(shared).collect());
+            let (channels_last, is_relaxed, preference) = conversion;
+            Source::Nnapi(Parts {
+                blob: shared(blob),
+                buffers,
+                memories,
+                channels_last,
+                is_relaxed,
+                preference,
+            })
+        }
+        Given::File(path) => Source::File(path),
     };
     let Settings {
         device,
@@ -56,6 +84,7 @@ pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> P
         performance,
         soc_model,
         share_weights,
+        nnapi,
     } = settings;
     let named = |entry: Vec<_>| NamedShapes {
         inputs: entry.into_iter().map(|(name, sizes)| NamedShape { name, sizes }).collect(),
@@ -71,6 +100,7 @@ pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> P
         performance,
         soc_model,
         share_weights,
+        nnapi,
     };
     let limits = Limits { max_queue, workers, threads };
     let open = move || {

@@ -4,12 +4,14 @@ mod executable;
 mod fold;
 mod handles;
 mod pool;
+mod translated;
 
 use std::ffi::{c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 
 pub use executable::{Onnx, Source};
 use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtErrorCode, OrtLoggingLevel, OrtStatusPtr};
+pub use translated::Translated;
 
 use super::Location;
 use super::library::{Library, Started, c_text};

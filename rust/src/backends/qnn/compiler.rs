@@ -15,7 +15,7 @@ use super::emulator::{Claim, EmulatedChip, turn};
 use super::lower::lower;
 use super::sys::{self, Handle};
 use super::{BACKEND, Driver, call, operators};
-use crate::backends::stdio;
+use crate::backends::{self, Part, Refusal, stdio};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Id, Node, Refusable, Value};
 use crate::log;
@@ -27,13 +27,6 @@ pub struct Compiler {
     _turn: MutexGuard<'static, ()>,
 }
 
-/// Why graphs were not compiled, and whose fault that is as far as known.
-pub struct Refusal {
-    pub graph: Option<usize>,
-    pub step: Option<usize>,
-    pub error: Error,
-}
-
 /// A context that graphs are being added to.
 struct Draft(&'static Driver, Handle);
 
@@ -43,13 +36,6 @@ impl Compiler {
         let emulate =
             || Ok::<_, Error>((EmulatedChip::create(driver, chip, &turn)?, Claim::for_chip(chip)?));
         Ok(Self { driver, emulation: driver.is_emulator.then(emulate).transpose()?, _turn: turn })
-    }
-
-    /// Whether the driver takes each node of some lowering of `graph`.
-    pub fn accepts(&self, graph: &Graph) -> Refusable<()> {
-        lower(graph, &|values, node| self.validate(values, node))
-            .map(drop)
-            .map_err(|(_, reason)| reason)
     }
 
     /// Adding a node checks nothing, and finalizing a bad one can crash.
@@ -88,13 +74,23 @@ impl Compiler {
         })
     }
 
-    /// Each graph comes with its name. With `share_weights`, equal weights are stored once.
-    pub fn compile(
+    fn lower(&self, part: &Part) -> std::result::Result<Graph, (usize, String)> {
+        let Part::Graph(graph) = part else { unreachable!("QNN replays no NNAPI model") };
+        lower(graph, &|values, node| self.validate(values, node))
+    }
+}
+
+impl backends::Compiler for Compiler {
+    fn accepts(&self, part: &Part) -> Refusable<()> {
+        self.lower(part).map(drop).map_err(|(_, reason)| reason)
+    }
+
+    fn compile(
         &self,
-        graphs: &[(String, Graph)],
+        parts: &[(String, Part)],
         share_weights: bool,
     ) -> std::result::Result<Bytes, Refusal> {
-        let nobody = |error| Refusal { graph: None, step: None, error };
+        let nobody = |error| Refusal { part: None, step: None, error };
         let sharing = sys::HtpContextConfig { option: 1, value: [1, 0] };
         let (driver, mut handle) = (self.driver, null_mut());
         let device = self.emulation.as_ref().map_or(driver.device_handle, |(chip, _)| chip.handle);
@@ -105,10 +101,9 @@ impl Compiler {
         .map_err(nobody)?;
         let draft = Draft(driver, handle);
         stdio::capture(BACKEND, || {
-            for (index, (name, graph)) in graphs.iter().enumerate() {
-                let blame = |step, error| Refusal { graph: Some(index), step, error };
-                let lowered = lower(graph, &|values, node| self.validate(values, node))
-                    .map_err(|(step, reason)| blame(Some(step), Error::Unsupported(reason)))?;
+            for (index, (name, part)) in parts.iter().enumerate() {
+                let blame = |step, error| Refusal { part: Some(index), step, error };
+                let lowered = self.lower(part).map_err(|it| Refusal::of_step(index, it))?;
                 draft
                     .add(name, &lowered)
                     .map_err(|error| blame(culprit(&error, &lowered), error))?;

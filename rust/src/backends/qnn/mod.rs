@@ -1,5 +1,6 @@
 //! Qualcomm's QNN libraries: compiling graphs to context binaries, and running those.
 
+mod accelerator;
 mod binary;
 mod compiler;
 mod describe;
@@ -13,7 +14,7 @@ mod operators;
 mod power;
 mod sys;
 
-pub use compiler::{Compiler, Refusal};
+pub use accelerator::Qnn;
 pub use driver::Driver;
 pub use executable::Graph;
 pub use handles::Context;
@@ -23,7 +24,7 @@ use super::Location;
 use crate::error::{FailedCall, Fault, Result};
 use crate::log;
 
-const BACKEND: &str = "qnn";
+pub const BACKEND: &str = "qnn";
 
 /// Which of QNN's backend libraries. The values are QNN's backend ids.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,20 +1,10 @@
 //! Holds our declarations against layouts measured from Qualcomm's headers.
 
-use std::io::Write;
 use std::mem::offset_of;
 
-use serde_json::Value;
-
 use super::*;
+use crate::backends::measured_abi;
 use crate::backends::qnn::names::{chip_name, error_name};
-
-fn abi() -> Option<Value> {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/vendor/qnn_abi.json");
-    // Written directly, since the test harness hides what a passing test prints.
-    let skip = |_: &_| _ = writeln!(std::io::stderr(), "skipped: {path} is absent");
-    let text = std::fs::read(path).inspect_err(skip).ok()?;
-    Some(serde_json::from_slice(&text).unwrap())
-}
 
 /// Compares fields of a Rust struct with members of a C struct that starts `base` bytes into it.
 macro_rules! same_layout {
@@ -29,7 +19,7 @@ macro_rules! same_layout {
 
 #[test]
 fn structs_match_the_headers() {
-    let Some(abi) = abi() else { return };
+    let Some(abi) = measured_abi("qnn") else { return };
     same_layout!(abi, Provider, "QnnInterface_t" + 0;
         backend_id = "backendId", core_version = "apiVersion", functions = "v2_32");
     same_layout!(abi, SystemProvider, "QnnSystemInterface_t" + 0;
@@ -97,7 +87,7 @@ fn structs_match_the_headers() {
 
 #[test]
 fn function_slots_match_the_headers() {
-    let Some(abi) = abi() else { return };
+    let Some(abi) = measured_abi("qnn") else { return };
     macro_rules! same_slots {
         ($ours:ty, $theirs:literal; $($name:ident),+) => {
             $(assert_eq!(abi["function_tables"][$theirs][stringify!($name)], offset_of!($ours, $name) / 8);)+
@@ -114,7 +104,7 @@ fn function_slots_match_the_headers() {
 
 #[test]
 fn constants_match_the_headers() {
-    let Some(abi) = abi() else { return };
+    let Some(abi) = measured_abi("qnn") else { return };
     let members = |name: &str| {
         let members = abi["enums"][name].as_object().unwrap();
         members

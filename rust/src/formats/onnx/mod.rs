@@ -6,6 +6,7 @@ mod proto;
 mod read;
 mod skim;
 mod split;
+mod write;
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -13,6 +14,7 @@ use bytes::Bytes;
 use prost::Message;
 pub use skim::plain_labels;
 pub use split::{ContextNode, ContextSource, CpuNodes, Stage};
+pub use write::write;
 
 use crate::error::{Error, Result};
 use crate::graph::Label;
@@ -168,8 +170,12 @@ pub fn identity_model() -> Vec<u8> {
         output: vec![value("y")],
         ..Default::default()
     };
-    let opset_import = vec![proto::Opset { domain: String::new(), version: 13 }];
-    proto::Model { ir_version: 7, graph: Some(graph), opset_import, functions: Vec::new() }
+    standalone(graph, 13)
+}
+
+fn standalone(graph: proto::Graph, opset: i64) -> Vec<u8> {
+    let opset_import = vec![proto::Opset { domain: String::new(), version: opset }];
+    proto::Model { ir_version: 10, graph: Some(graph), opset_import, functions: Vec::new() }
         .encode_to_vec()
 }
 

@@ -1,5 +1,5 @@
-//! Finds the inputs for which a device that computes in float16 and int32 is right. It neither
-//! checks an index nor reports an overflow.
+//! Finds the inputs for which a device's narrow numbers are right. It neither checks an index nor
+//! reports an overflow.
 
 use half::f16;
 
@@ -17,6 +17,17 @@ pub fn is_mask(number: f64) -> bool {
     number.abs() >= 1e9
 }
 
+/// What a device computes in.
+#[derive(Clone, Copy)]
+pub struct Arithmetic {
+    /// Whether it computes float32 in float16.
+    pub is_half: bool,
+    /// Integers are right in `-limit..limit`.
+    pub integer_limit: u64,
+    /// Whether it applies a leaky ReLU inside a quantized convolution, before any rounding.
+    pub fuses_slopes: bool,
+}
+
 /// What an input or output may hold. A float is otherwise within float16's range.
 #[derive(Clone, Copy, prost::Message)]
 pub struct Domain {
@@ -31,12 +42,17 @@ pub struct Domain {
     /// Only a softmax reads it, so adding a number to a row changes nothing.
     #[prost(bool, tag = "4")]
     pub is_logits: bool,
+    /// Floats keep their own precision, and may hold anything.
+    #[prost(bool, tag = "5")]
+    pub is_exact: bool,
 }
 
 /// One for each input, and the one of all outputs.
-pub fn domains(graph: &Graph) -> (Vec<Domain>, Domain) {
+pub fn domains(graph: &Graph, arithmetic: Arithmetic) -> (Vec<Domain>, Domain) {
     let (indices, masks) = (index_limits(graph), masks(graph));
-    let limits = integer_limits(graph, &indices);
+    let limits = integer_limits(graph, &indices, arithmetic);
+    let is_exact = !arithmetic.is_half
+        && graph.values.iter().all(|value| value.dtype != DType::F16 || value.data.is_some());
     let domain = |(id, limit): (Id, u64)| {
         let (value, mut readers) = (&graph.values[id], readers(graph, id));
         let is_limited = limit < INTEGER_LIMIT || value.dtype == DType::I64;
@@ -45,6 +61,7 @@ pub fn domains(graph: &Graph) -> (Vec<Domain>, Domain) {
             is_index: value.is_plain_integer() && indices[id].is_some(),
             has_masks: masks[id],
             is_logits: readers.all(|node| matches!(node.op, Op::Softmax | Op::LogSoftmax)),
+            is_exact,
         }
     };
     let inputs: Vec<Domain> = graph.inputs.iter().map(|it| it.id).zip(limits).map(domain).collect();
@@ -53,7 +70,7 @@ pub fn domains(graph: &Graph) -> (Vec<Domain>, Domain) {
         operands.flat_map(|it| &it.inputs).filter_map(|&id| graph.values[id].reals());
     let has_masks =
         constants.any(|numbers| numbers.into_iter().any(|x| is_mask(x) || x == -LARGEST_FLOAT));
-    (inputs, Domain { has_masks, ..Domain::default() })
+    (inputs, Domain { has_masks, is_exact, ..Domain::default() })
 }
 
 fn readers(graph: &Graph, id: Id) -> impl Iterator<Item = &Node> {
@@ -103,8 +120,8 @@ fn wraps(graph: &Graph, select: &Node) -> bool {
 #[derive(Clone, Copy)]
 struct Bound(f64, Option<usize>);
 
-/// Halves the inputs' limits until no integer outgrows 32 bits, and none overflows a float.
-fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
+/// Halves the inputs' limits until no integer outgrows the device's, and none overflows a float.
+fn integer_limits(graph: &Graph, indices: &[Option<u64>], arithmetic: Arithmetic) -> Vec<u64> {
     let of_type = |value: &Value| match value.data.is_some() && value.is_plain_integer() {
         true => value.reals().into_iter().flatten().fold(0.0, |most, x| x.abs().max(most)),
         false if value.is_plain_integer() => value.dtype.range().1,
@@ -112,8 +129,11 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
         false => LARGEST_FLOAT,
     };
     let mut bounds: Vec<Bound> = graph.values.iter().map(|it| Bound(of_type(it), None)).collect();
-    let mut limits: Vec<u64> =
-        graph.inputs.iter().map(|port| indices[port.id].unwrap_or(INTEGER_LIMIT)).collect();
+    let mut limits: Vec<u64> = graph
+        .inputs
+        .iter()
+        .map(|port| indices[port.id].unwrap_or(arithmetic.integer_limit))
+        .collect();
     'lower: loop {
         for (position, port) in graph.inputs.iter().enumerate() {
             let (value, most) = (&graph.values[port.id], limits[position] as f64);
@@ -130,8 +150,17 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
                 {
                     LARGEST_REDUCED
                 }
-                _ if output.is_plain_integer() => INTEGER_LIMIT as f64,
-                dtype if is_floated && dtype != DType::Bool => LARGEST_FLOAT,
+                _ if output.is_plain_integer() && is_computed_in_place(node, output) => {
+                    INTEGER_LIMIT as f64
+                }
+                _ if output.is_plain_integer() => arithmetic.integer_limit as f64,
+                dtype
+                    if is_floated
+                        && (dtype == DType::F16
+                            || (arithmetic.is_half && dtype != DType::Bool)) =>
+                {
+                    LARGEST_FLOAT
+                }
                 _ => continue,
             };
             let Bound(most, source) = bound(graph, node, &bounds, &limits);
@@ -147,6 +176,11 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>]) -> Vec<u64> {
         }
         return limits;
     }
+}
+
+/// Whether no device has to move its elements, for which some have narrower integers.
+fn is_computed_in_place(node: &Node, output: &Value) -> bool {
+    matches!(node.op, Op::Binary(_)) && output.shape.len() <= 4
 }
 
 fn bound(graph: &Graph, node: &Node, bounds: &[Bound], limits: &[u64]) -> Bound {

@@ -6,7 +6,7 @@ mod fusion;
 mod layout;
 mod quantization;
 
-pub use domains::{Domain, LARGEST_FLOAT, domains, is_mask};
+pub use domains::{Arithmetic, Domain, LARGEST_FLOAT, domains, is_mask};
 pub use fusion::fuse;
 pub use layout::cancel_transposes;
 pub use quantization::quantize_early;

@@ -1,15 +1,16 @@
 //! Has an operator on quantized values give a quantized result at once, where its floats would
 //! only be moved and clipped on their way to being quantized.
 
+use super::Arithmetic;
 use crate::graph::{Binary, Graph, Id, Node, Op, Value};
 use crate::tensor::Quantization;
 
-pub fn quantize_early(mut graph: Graph) -> Graph {
+pub fn quantize_early(mut graph: Graph, arithmetic: Arithmetic) -> Graph {
     let (uses, mut makers) = (graph.uses(), vec![None; graph.values.len()]);
     for index in 0..graph.nodes.len() {
         let Node { ref op, ref inputs, output, .. } = graph.nodes[index];
         let (input, target) = (inputs[0], &graph.values[output]);
-        let search = Search { graph: &graph, uses: &uses, makers: &makers };
+        let search = Search { graph: &graph, uses: &uses, makers: &makers, arithmetic };
         makers[output] = match (*op == Op::Convert && target.is_quantized())
             .then(|| search.floats_behind(input, target))
             .flatten()
@@ -30,6 +31,7 @@ struct Search<'a> {
     graph: &'a Graph,
     uses: &'a [usize],
     makers: &'a [Option<usize>],
+    arithmetic: Arithmetic,
 }
 
 impl Search<'_> {
@@ -53,7 +55,9 @@ impl Search<'_> {
         for &input in node.inputs.iter().filter(|&&input| is_float(input)) {
             let target = match node.op {
                 Op::Clip { .. } | Op::Concat { .. } => target.clone(),
-                Op::Binary(Binary::Prelu) if self.is_convolved(input) => {
+                Op::Binary(Binary::Prelu)
+                    if self.arithmetic.fuses_slopes && self.is_convolved(input) =>
+                {
                     before_slope(target, values[node.inputs[1]].scalar()?)?
                 }
                 ref op if op.moves() && !matches!(op, Op::Pad(..)) => target.clone(),

@@ -3,8 +3,9 @@
 use std::ffi::{CString, c_char};
 use std::sync::OnceLock;
 
-use crate::control::{count_handle, numbers};
-use crate::{Pointer, Provider, Status, intercept, member, real_backend};
+use driver_control::numbers;
+
+use crate::{Pointer, Provider, Status, count_handle, intercept, member, real_backend};
 
 pub const HEADER_WORDS: usize = 5;
 const SLOTS: usize = 82;

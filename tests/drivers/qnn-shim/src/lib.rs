@@ -3,15 +3,36 @@
 //! It forwards to the library that `QNN_SHIM_BACKEND` names, and to the `libQnnSystem.so` beside
 //! that. On the way it counts calls and handles, and holds, delays or fails calls as told through
 //! `control`. Offsets are taken from Qualcomm's headers, not from the declarations under test.
+//!
+//! Beside the numbers of `driver-control`, where `F` is a name such as `graphExecute`:
+//!
+//! | Set | Meaning |
+//! |---|---|
+//! | `info_version` | Binary and graph info are given in version 1 or 2 |
+//! | `per_axis` | Each graph's first input gets per-axis quantization in this encoding, 1 or 3 |
+//! | `backend_id`, `api_minor` | What the provider claims to be |
+//! | `other_sdk` | It claims another build id |
+//! | `corrupt` | The last output is 1: zeroed, 2: given a NaN, 3: given an infinity, 4: shifted |
+//! | `unfinished.T` | A graph with a node of type `T` fails to finalize, and the log names the node |
+//! | `tanh_for.T` | A node of type `T` is compiled as a tanh |
+//!
+//! | Get | Meaning |
+//! |---|---|
+//! | `live.context`, `live.system`, `live.backend`, `live.log` | Handles not yet freed |
+//! | `nodes.T` | Nodes of type `T` that were added to graphs |
+//! | `live.vote`, `corner` | Power votes not yet withdrawn, and the voltage that the last asked for |
+//! | `seen.N` | The first four bytes of the first input of execution N, read after any hold |
+//! | `violations` | Frees of a context that is running, and runs of a freed one |
 
 mod backend;
 mod compiler;
-mod control;
 mod power;
 mod system;
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
+
+use driver_control::numbers;
 
 type Pointer = *mut c_void;
 type Status = u64;
@@ -50,7 +71,7 @@ macro_rules! intercept {
         static REAL: std::sync::OnceLock<Function> = std::sync::OnceLock::new();
         unsafe extern "C" fn wrapper($($argument: $type),*) -> Status {
             // SAFETY: the arguments are those of the real function, and go to it unchanged.
-            crate::control::intercept(stringify!($name), || unsafe {
+            crate::forward_or_fail(stringify!($name), || unsafe {
                 let $forward = || REAL.get().unwrap()($($argument),*);
                 $body
             })
@@ -65,4 +86,17 @@ use intercept;
 /// The `T` that lies `offset` bytes into a C struct.
 fn member<T>(base: Pointer, offset: usize) -> *mut T {
     base.wrapping_byte_add(offset).cast()
+}
+
+/// Adds `change` to the live handles of a kind if `status` is success, and passes it on.
+fn count_handle(kind: &str, change: i64, status: Status) -> Status {
+    numbers().add(&format!("live.{kind}"), if status == 0 { change } else { 0 });
+    status
+}
+
+fn forward_or_fail(function: &str, forward: impl FnOnce() -> Status) -> Status {
+    driver_control::intercept(function, forward, |code| {
+        backend::log_error(&format!("the shim failed {function}"));
+        code as Status
+    })
 }

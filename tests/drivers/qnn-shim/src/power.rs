@@ -3,8 +3,9 @@
 use std::sync::OnceLock;
 
 use crate::backend::HEADER_WORDS;
-use crate::control::{count_handle, numbers};
-use crate::{Pointer, Provider, Status, intercept, member};
+use driver_control::numbers;
+
+use crate::{Pointer, Provider, Status, count_handle, intercept, member};
 
 pub fn watch(provider: &mut Provider) {
     intercept!(provider[HEADER_WORDS + 39] = deviceGetInfrastructure(out: *mut *const [usize; 5]) |forward| {

@@ -1,7 +1,8 @@
 //! The system interface, which can describe a binary as older SDKs do.
 
-use crate::control::{count_handle, numbers};
-use crate::{Pointer, Provider, Status, intercept, member, real_backend};
+use driver_control::numbers;
+
+use crate::{Pointer, Provider, Status, count_handle, intercept, member, real_backend};
 
 const HEADER_WORDS: usize = 4;
 const SLOTS: usize = 16;

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::ranks::widely;
+use super::widely;
 use crate::graph::{Binary, Op, Reduction, Term, Unary};
 
 /// `None` where the driver's own operator is sound.

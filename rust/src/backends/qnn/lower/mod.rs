@@ -3,117 +3,53 @@
 mod borders;
 mod floats;
 mod quirks;
-mod ranks;
-mod storage;
 
-use std::collections::{HashMap, HashSet};
+use super::accelerator::ARITHMETIC;
+use crate::backends::lowering::{self, Dialect, storage};
+use crate::graph::passes::Arithmetic;
+use crate::graph::{Graph, Node, Op, Refusable, Term, Value};
 
-use crate::graph::{Builder, Graph, Id, Node, Op, Port, Refusable, Term, Value};
-use crate::tensor::DType;
+/// Only windows over volumes and transposes see five axes: elsewhere the driver validates them,
+/// and then often crashes or fails.
+const MAX_RANK: usize = 5;
 
-pub type Validate<'a> = &'a dyn Fn(&[Value], &Node) -> Refusable<()>;
+type Validate<'a> = &'a dyn Fn(&[Value], &Node) -> Refusable<()>;
+
+struct Htp<'a>(Validate<'a>);
 
 /// The error has the step of the node that has no lowering.
 pub fn lower(graph: &Graph, validate: Validate) -> Result<Graph, (usize, String)> {
-    let builder = Builder::default();
-    let mut lowering = Lowering { builder: &builder, validate, terms: HashMap::new() };
-    let step_of = |id: Id| {
-        let node = graph.nodes.iter().find(|node| node.output == id || node.inputs.contains(&id));
-        node.map_or(0, |node| node.step)
-    };
-    let mut inputs = Vec::new();
-    for Port { name, id } in &graph.inputs {
-        builder.step.set(step_of(*id));
-        let outer = builder.add(storage::outer(&graph.values[*id]));
-        let inner = lowering.attempt(|| Ok(outer.convert(&storage::inner(&graph.values[*id])?)));
-        lowering.terms.insert(*id, inner.map_err(|reason| (builder.step.get(), reason))?);
-        inputs.push(Port { name: name.clone(), id: outer.id });
-    }
-    for node in &graph.nodes {
-        builder.step.set(node.step);
-        let term = lowering.node(&graph.values, node).map_err(|reason| (node.step, reason))?;
-        lowering.terms.insert(node.output, term);
-    }
-    let mut outputs = Vec::new();
-    let mut taken: HashSet<Id> = inputs.iter().map(|port| port.id).collect();
-    for Port { name, id } in &graph.outputs {
-        builder.step.set(step_of(*id));
-        let outer = lowering.attempt(|| {
-            let outer = lowering
-                .term(&graph.values, *id, &Op::Reshape)?
-                .convert(&storage::outer(&graph.values[*id]));
-            // A tensor has one role and one name.
-            let is_free = !outer.is_constant() && taken.insert(outer.id);
-            Ok(if is_free { outer } else { outer.moved(Op::Reshape, &[], &outer.shape()) })
-        });
-        let id = outer.map_err(|reason| (builder.step.get(), reason))?.id;
-        outputs.push(Port { name: name.clone(), id });
-    }
-    Ok(quirks::keep_rounding(builder.finish(inputs, outputs), validate))
+    Ok(quirks::keep_rounding(lowering::lower(graph, &Htp(validate))?, validate))
 }
 
-struct Lowering<'b> {
-    builder: &'b Builder,
-    validate: Validate<'b>,
-    /// What each value of the old graph has become.
-    terms: HashMap<Id, Term<'b>>,
-}
-
-impl<'b> Lowering<'b> {
-    fn attempt(&self, build: impl FnOnce() -> Refusable<Term<'b>>) -> Refusable<Term<'b>> {
-        self.builder.attempt(build, |values, node| {
-            storage::check_shapes(values, node).and_then(|()| (self.validate)(values, node))
-        })
+impl Dialect for Htp<'_> {
+    fn arithmetic(&self) -> Arithmetic {
+        ARITHMETIC
     }
 
-    fn term(&self, values: &[Value], id: Id, reader: &Op) -> Refusable<Term<'b>> {
-        match self.terms.get(&id) {
-            Some(&term) => Ok(term),
-            None => Ok(self.builder.add(storage::constant(&values[id], reader)?)),
-        }
+    /// Inputs and outputs keep the model's types, and are converted on the device.
+    fn port(&self, value: &Value) -> Refusable<Value> {
+        Ok(storage::outer(value))
     }
 
-    fn node(&self, values: &[Value], node: &Node) -> Refusable<Term<'b>> {
-        storage::check_exactness(values, node)?;
-        let held = storage::inner(&values[node.output])?;
-        let ranks::Fitted { op, inputs: shapes, output } = ranks::fit(values, node)?;
-        let (output, mut inputs) = (held.shaped(&output), Vec::new());
-        for (&id, shape) in node.inputs.iter().zip(&shapes) {
-            inputs.push(self.attempt(|| Ok(self.term(values, id, &op)?.reshape(shape)))?);
-        }
-        let result = self.operator(&op, &inputs, &output, &values[node.inputs[0]].shape)?;
-        self.attempt(|| Ok(result.reshape(&held.shape)))
-    }
-
-    /// Tries it as it is stored, then in floats. `source` is the first input's shape in the model.
-    fn operator(
+    fn emit<'b>(
         &self,
         op: &Op,
         inputs: &[Term<'b>],
         output: &Value,
         source: &[usize],
     ) -> Refusable<Term<'b>> {
-        let emit = |inputs: &[Term<'b>], output: &Value| quirks::emit(op, inputs, output, source);
-        let direct = self.attempt(|| emit(&storage::operands(op, inputs, output)?, output));
-
-        let is_real = |value: &Value| {
-            value.is_quantized() || (value.dtype == DType::Bool && *op != Op::Select)
-        };
-        let operands = inputs.iter().map(|term| term.value()).chain([output.clone()]);
-        if direct.is_ok() || !operands.clone().any(|value| is_real(&value)) {
-            return direct;
-        }
-        let float =
-            operands.map(|value| value.dtype).find(|dtype| dtype.is_float()).unwrap_or(DType::F32);
-        let through_floats = self.attempt(|| {
-            let widen =
-                |&term: &Term<'b>| if is_real(&term.value()) { term.cast(float) } else { term };
-            let inputs: Vec<Term> = inputs.iter().map(widen).collect();
-            let stays = !is_real(output) || matches!(op, Op::Binary(binary) if binary.compares());
-            let real = if stays { output.clone() } else { Value::plain(float, &output.shape) };
-            Ok(emit(&inputs, &real)?.convert(output))
-        });
-        through_floats
-            .map_err(|reason| direct.err().filter(|it| it != storage::MIXED).unwrap_or(reason))
+        quirks::emit(op, inputs, output, source)
     }
+
+    fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
+        storage::check_shapes(values, node, MAX_RANK).and_then(|()| self.0(values, node))
+    }
+}
+
+/// For elementwise work. A short last axis is padded to 32 elements, which would all be computed.
+fn widely<'b>(x: Term<'b>, act: impl FnOnce(Term<'b>) -> Term<'b>) -> Term<'b> {
+    let shape = x.shape();
+    let is_narrow = shape[shape.len() - 1] < 16;
+    act(if is_narrow { x.reshape(&[x.value().count()]) } else { x }).reshape(&shape)
 }

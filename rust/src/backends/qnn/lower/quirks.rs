@@ -3,13 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use super::borders::{pad, pool};
-use super::ranks::{MAX_RANK, widely};
-use super::{Validate, floats};
+use super::{MAX_RANK, Validate, floats, widely};
+use crate::backends::lowering::ranks::transpose_in_steps;
 use crate::graph::{Binary, Builder, Graph, Id, Op, Port, Refusable, Term, Unary, Value, Window};
 use crate::tensor::DType;
 
-/// The matrix for a longer running sum would take more than 8 MB.
-const LONGEST_SUM: usize = 2048;
 const LONGEST_SOFTMAX: usize = 1 << 19;
 
 /// `source` is the shape of the first input before it was fitted to the device.
@@ -30,7 +28,7 @@ pub fn emit<'b>(
         }
         Op::Convert => x.convert(output),
         Op::Transpose(ref order) if order.len() > x.rank() => {
-            transpose_in_steps(x, source, order).reshape(&output.shape)
+            transpose_in_steps(x, source, order, MAX_RANK).reshape(&output.shape)
         }
         Op::FullyConnected | Op::RmsNorm { .. } => {
             let width = input.shape[x.rank() - 1];
@@ -94,8 +92,9 @@ pub fn emit<'b>(
             on(x.clip(f32::NEG_INFINITY, f32::INFINITY), &output.shape)
         }
         Op::Binary(Binary::Prelu) => prelu(x, inputs[1], output),
+        // The driver's own is sound only for integers.
         Op::CumSum { axis, exclusive, reverse } if !input.is_plain_integer() => {
-            running_sum(x, axis, exclusive, reverse)?.convert(output)
+            x.running_sum(axis, exclusive, reverse)?.convert(output)
         }
         Op::Unary(Unary::Neg) if input.is_plain_integer() => 0.0 - x,
         Op::Pool(pooling, ref window) => pool(x, pooling, window, output)?,
@@ -103,22 +102,6 @@ pub fn emit<'b>(
         _ => floats::rewritten(op, inputs)
             .map_or_else(|| on(x, &output.shape), |it| it.convert(output)),
     })
-}
-
-/// The driver's own is sound only for integers.
-fn running_sum(x: Term, axis: usize, exclusive: bool, reverse: bool) -> Refusable<Term> {
-    let (size, x) = (x.shape()[axis], x.cast(x.value().real_dtype()));
-    if size > LONGEST_SUM {
-        return Err(format!("it sums more than {LONGEST_SUM} floats"));
-    }
-    let counts = |at: usize| {
-        let (to, from) = if reverse { (at % size, at / size) } else { (at / size, at % size) };
-        f64::from(from + usize::from(exclusive) <= to)
-    };
-    let triangle = x.numbers(&[size, size], (0..size * size).map(counts));
-    Ok(x.along(axis, |x| {
-        x.reshape(&[x.value().count() / size, size]).dense(triangle, None).reshape(&x.shape())
-    }))
 }
 
 /// Leaves out the bounds that a quantized value keeps anyway. The driver joins a clip with the
@@ -195,35 +178,4 @@ fn prelu<'b>(x: Term<'b>, slope: Term<'b>, output: &Value) -> Term<'b> {
     }
     let positive = x.relu();
     (positive + (x - positive) * slope).convert(output)
-}
-
-/// Joins the axes that stay neighbours. If too many are left, moves one at a time.
-fn transpose_in_steps<'b>(mut x: Term<'b>, shape: &[usize], order: &[usize]) -> Term<'b> {
-    let order: Vec<usize> = order.iter().copied().filter(|&axis| shape[axis] > 1).collect();
-    let follows = |&a: &usize, &b: &usize| b > a && shape[a + 1..b].iter().all(|&size| size == 1);
-    let runs: Vec<&[usize]> = order.chunk_by(follows).collect();
-    let size = |runs: &[&[usize]]| {
-        runs.iter().flat_map(|run| *run).map(|&axis| shape[axis]).product::<usize>()
-    };
-    let mut current = runs.clone();
-    current.sort();
-    let position = |current: &[&[usize]], run| {
-        current.iter().position(|other| other == run).expect("it is a run")
-    };
-    if (1..=MAX_RANK).contains(&runs.len()) {
-        let sizes: Vec<usize> = current.chunks(1).map(size).collect();
-        return x
-            .reshape(&sizes)
-            .transpose(&runs.iter().map(|run| position(&current, run)).collect::<Vec<_>>());
-    }
-    for (to, run) in runs.iter().enumerate() {
-        let from = position(&current, run);
-        if from > to {
-            let parts =
-                [&current[..to], &current[to..from], &current[from..=from], &current[from + 1..]];
-            x = x.reshape(&parts.map(size)).transpose(&[0, 2, 1, 3]);
-            current[to..=from].rotate_right(1);
-        }
-    }
-    x
 }

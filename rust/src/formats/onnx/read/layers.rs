@@ -1,7 +1,7 @@
 //! Matrix products and normalizations.
 
 use super::node::{Node, Translation};
-use crate::graph::{Op, Padding, Pooling, Reduction, Refusable, Term, Unary, Window};
+use crate::graph::{Op, Reduction, Refusable, Term, Unary};
 
 impl<'b> Node<'_, 'b> {
     pub fn layer(&self) -> Translation<'b> {
@@ -79,17 +79,10 @@ impl<'b> Node<'_, 'b> {
                 x * column(&factor) + column(&|i| bias[i] - mean[i] * factor(i))
             }
             "LRN" if x.rank() == 4 => {
-                // The channels become the rows of an image, to pool over. Unscaled squares overflow.
+                // Unscaled squares overflow float16.
                 let size = self.int("size", 1) as usize;
-                let squares = (x * self.real("alpha", 1e-4).sqrt()).square().reshape(&[
-                    shape[0],
-                    shape[1],
-                    shape[2] * shape[3],
-                ]);
-                let padded = squares
-                    .pad(Padding::Constant(0.0), &[[0, 0], [(size - 1) / 2, size / 2], [0, 0]]);
-                let window = Window { size: vec![size], ..Window::point(1) };
-                let mean = padded.pool(Pooling::Average, window)?.reshape(&shape);
+                let squares = (x * self.real("alpha", 1e-4).sqrt()).square();
+                let mean = squares.mean_of_neighbours(1, [(size - 1) / 2, size / 2])?;
                 let base = mean + self.real("bias", 1.0);
                 x / base.pow(x.number(self.real("beta", 0.75)))
             }

@@ -52,10 +52,14 @@ struct Reader<'m> {
     unscaled: HashSet<Id>,
     /// For what a softmax makes along the last axis, what it reads.
     scores: HashMap<Id, Id>,
+    /// For what an `Add` makes, what it reads.
+    addends: HashMap<Id, Vec<Id>>,
+    is_half: bool,
 }
 
 impl Model {
-    pub fn program(&self) -> Result<Program> {
+    /// `is_half` tells whether the device computes in float16.
+    pub fn program(&self, is_half: bool) -> Result<Program> {
         let constants = self.constants()?;
         let mut reader = Reader {
             model: self,
@@ -66,6 +70,8 @@ impl Model {
             plain: HashSet::new(),
             unscaled: HashSet::new(),
             scores: HashMap::new(),
+            addends: HashMap::new(),
+            is_half,
         };
         for (name, value) in &constants {
             reader.add_edge(name, value.clone().map(|value| (Form::Fixed, value)));
@@ -194,9 +200,16 @@ impl<'m> Reader<'m> {
     }
 
     /// PyTorch asks whether a softmax is NaN, to zero the rows that a mask hides wholly. On a device
-    /// it never is, so the question goes to the scores. `Some` if that was the node.
+    /// it may never be, so the question goes to the scores. `Some` if that was the node.
     fn read_guarded_softmax(&mut self, node: &proto::Node, reads: &[Id]) -> Option<()> {
-        let (&[input], made) = (reads, self.id(node.output.first())?) else { return None };
+        let made = self.id(node.output.first())?;
+        if node.op_type == "Add"
+            && !self.is_half
+            && !reads.iter().any(|id| self.dequantized.contains_key(id))
+        {
+            self.addends.insert(made, reads.into());
+        }
+        let &[input] = reads else { return None };
         let last = self.program.value(input).shape.len() as i64 - 1;
         let is_along_last =
             |it: &proto::Attribute| it.name == "axis" && [-1, last].contains(&it.int);
@@ -207,8 +220,17 @@ impl<'m> Reader<'m> {
             self.scores.insert(made, input);
         }
         let scores = *self.scores.get(&input).filter(|_| node.op_type == "IsNaN")?;
-        self.program.add_step(vec![label(node)], &[scores], vec![made], |builder| {
-            Ok(vec![builder.term(scores).hidden_rows()])
+        let (addends, shape) = (
+            self.addends.get(&scores).cloned().unwrap_or(vec![scores]),
+            self.program.value(scores).shape,
+        );
+        self.program.add_step(vec![label(node)], &addends, vec![made], |builder| {
+            let terms: Vec<Term> = addends.iter().map(|&id| builder.term(id)).collect();
+            Ok(vec![if self.is_half {
+                terms[0].hidden_rows()
+            } else {
+                Term::infinite_rows(&terms, &shape)
+            }])
         });
         Some(())
     }

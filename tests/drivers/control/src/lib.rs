@@ -1,33 +1,16 @@
-//! Named numbers that tests read and write. `F` is the name of a QNN function.
+//! Named numbers that tests read and write. `F` is the name of a driver's function.
 //!
-//! | Set | Meaning |
+//! | Number | Meaning |
 //! |---|---|
 //! | `hold.F` | While not 0, calls wait before they are forwarded |
 //! | `delay_us.F` | Calls sleep first |
-//! | `error.F` | Calls log a line and return this code instead |
-//! | `info_version` | Binary and graph info are given in version 1 or 2 |
-//! | `per_axis` | Each graph's first input gets per-axis quantization in this encoding, 1 or 3 |
-//! | `backend_id`, `api_minor` | What the provider claims to be |
-//! | `other_sdk` | It claims another build id |
-//! | `corrupt` | The last output is 1: zeroed, 2: given a NaN, 3: given an infinity, 4: shifted |
-//! | `unfinished.T` | A graph with a node of type `T` fails to finalize, and the log names the node |
-//! | `tanh_for.T` | A node of type `T` is compiled as a tanh |
-//!
-//! | Get | Meaning |
-//! |---|---|
+//! | `error.F` | Calls return this code instead |
 //! | `calls.F`, `inside.F`, `peak.F` | Calls in all, now, and the most at once |
-//! | `live.context`, `live.system`, `live.backend`, `live.log` | Handles not yet freed |
-//! | `nodes.T` | Nodes of type `T` that were added to graphs |
-//! | `live.vote`, `corner` | Power votes not yet withdrawn, and the voltage that the last asked for |
-//! | `seen.N` | The first four bytes of the first input of execution N, read after any hold |
-//! | `violations` | Frees of a context that is running, and runs of a freed one |
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
-
-use crate::Status;
 
 pub struct Numbers(BTreeMap<String, i64>);
 
@@ -53,7 +36,7 @@ pub fn numbers() -> MutexGuard<'static, Numbers> {
     NUMBERS.lock().unwrap()
 }
 
-pub fn intercept(function: &str, forward: impl FnOnce() -> Status) -> Status {
+pub fn intercept<T>(function: &str, forward: impl FnOnce() -> T, fail: impl FnOnce(i64) -> T) -> T {
     let key = |kind: &str| format!("{kind}.{function}");
     let mut state = numbers();
     state.add(&key("calls"), 1);
@@ -63,28 +46,19 @@ pub fn intercept(function: &str, forward: impl FnOnce() -> Status) -> Status {
     let (delay, error) = (state.get(&key("delay_us")), state.get(&key("error")));
     drop(state);
     std::thread::sleep(Duration::from_micros(delay as u64));
-    if error != 0 {
-        crate::backend::log_error(&format!("the shim failed {function}"));
-    }
-    let status = if error == 0 { forward() } else { error as Status };
+    let status = if error == 0 { forward() } else { fail(error) };
     numbers().add(&key("inside"), -1);
     status
 }
 
-/// Adds `change` to the live handles of a kind if `status` is success, and passes it on.
-pub fn count_handle(kind: &str, change: i64, status: Status) -> Status {
-    numbers().add(&format!("live.{kind}"), if status == 0 { change } else { 0 });
-    status
-}
-
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_shim_get(name: *const c_char) -> i64 {
+unsafe extern "C" fn driver_get(name: *const c_char) -> i64 {
     // SAFETY: tests pass a C string.
     numbers().get(&unsafe { CStr::from_ptr(name) }.to_string_lossy())
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_shim_set(name: *const c_char, value: i64) {
+unsafe extern "C" fn driver_set(name: *const c_char, value: i64) {
     // SAFETY: tests pass a C string.
     numbers().set(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), value);
     CHANGED.notify_all();
@@ -92,7 +66,7 @@ pub unsafe extern "C" fn qnn_shim_set(name: *const c_char, value: i64) {
 
 /// Clears everything but what describes live handles and calls.
 #[unsafe(no_mangle)]
-pub extern "C" fn qnn_shim_reset() {
+extern "C" fn driver_reset() {
     let lasting = ["live.", "inside.", "handle."];
     numbers().0.retain(|name, _| lasting.iter().any(|kind| name.starts_with(kind)));
     CHANGED.notify_all();

@@ -1,13 +1,9 @@
-//! The shapes that a node has on the HTP.
-//!
-//! The driver validates scalars and tensors of rank 5, and then often crashes or fails. So values
-//! are held with one to four axes, and only windows over volumes and transposes see five.
+//! The shapes that a node has on a device, which holds values with one to four axes.
 
 use crate::graph::{Node, Op, Refusable, Term, Value};
 use crate::tensor::Shape;
 
-const USUAL_RANK: usize = 4;
-pub const MAX_RANK: usize = 5;
+pub const USUAL_RANK: usize = 4;
 
 pub struct Fitted {
     pub op: Op,
@@ -20,13 +16,6 @@ pub fn held_shape(shape: &[usize]) -> Shape {
     let (joined, rest) =
         shape.split_at(shape.len().saturating_sub(USUAL_RANK - 1).max(1).min(shape.len()));
     [&[joined.iter().product()], rest].concat().into()
-}
-
-/// For elementwise work. A short last axis is padded to 32 elements, which would all be computed.
-pub fn widely<'b>(x: Term<'b>, act: impl FnOnce(Term<'b>) -> Term<'b>) -> Term<'b> {
-    let shape = x.shape();
-    let is_narrow = shape[shape.len() - 1] < 16;
-    act(if is_narrow { x.reshape(&[x.value().count()]) } else { x }).reshape(&shape)
 }
 
 pub fn fit(values: &[Value], node: &Node) -> Refusable<Fitted> {
@@ -84,4 +73,40 @@ fn join_axes(op: &Op, shapes: &[&[usize]]) -> Refusable<(Op, Vec<Shape>)> {
     };
     let firsts: Vec<usize> = groups.iter().map(|group| group[0]).collect();
     Ok((op.on_axes(&firsts), shapes.iter().map(joined).collect()))
+}
+
+/// Joins the axes that stay neighbours. If too many are left, moves one at a time.
+pub fn transpose_in_steps<'b>(
+    mut x: Term<'b>,
+    shape: &[usize],
+    order: &[usize],
+    max_rank: usize,
+) -> Term<'b> {
+    let order: Vec<usize> = order.iter().copied().filter(|&axis| shape[axis] > 1).collect();
+    let follows = |&a: &usize, &b: &usize| b > a && shape[a + 1..b].iter().all(|&size| size == 1);
+    let runs: Vec<&[usize]> = order.chunk_by(follows).collect();
+    let size = |runs: &[&[usize]]| {
+        runs.iter().flat_map(|run| *run).map(|&axis| shape[axis]).product::<usize>()
+    };
+    let mut current = runs.clone();
+    current.sort();
+    let position = |current: &[&[usize]], run| {
+        current.iter().position(|other| other == run).expect("it is a run")
+    };
+    if (1..=max_rank).contains(&runs.len()) {
+        let sizes: Vec<usize> = current.chunks(1).map(size).collect();
+        return x
+            .reshape(&sizes)
+            .transpose(&runs.iter().map(|run| position(&current, run)).collect::<Vec<_>>());
+    }
+    for (to, run) in runs.iter().enumerate() {
+        let from = position(&current, run);
+        if from > to {
+            let parts =
+                [&current[..to], &current[to..from], &current[from..=from], &current[from + 1..]];
+            x = x.reshape(&parts.map(size)).transpose(&[0, 2, 1, 3]);
+            current[to..=from].rotate_right(1);
+        }
+    }
+    x
 }

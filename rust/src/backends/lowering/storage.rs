@@ -1,12 +1,9 @@
-//! The types in which the HTP holds values.
-//!
-//! Its kernels are for unsigned quantized values and 32-bit integers. Inputs and outputs keep the
-//! model's types, and are converted on the device.
+//! The types in which a device holds values: unsigned quantized ones, and 32-bit integers.
 
 use half::f16;
 
-use super::ranks::{MAX_RANK, held_shape};
-use crate::graph::passes::{LARGEST_FLOAT, is_mask};
+use super::ranks::held_shape;
+use crate::graph::passes::{Arithmetic, LARGEST_FLOAT, is_mask};
 use crate::graph::{Binary, Node, Op, Reduction, Refusable, Term, Value};
 use crate::tensor::{DType, Quantization};
 
@@ -36,12 +33,15 @@ pub fn inner(value: &Value) -> Refusable<Value> {
 }
 
 /// An operand of `op`. A quantized one stays as it is, for `operands`.
-pub fn constant(value: &Value, op: &Op) -> Refusable<Value> {
+pub fn constant(value: &Value, op: &Op, arithmetic: Arithmetic) -> Refusable<Value> {
     if value.is_quantized() {
         return Ok(value.clone());
     }
     let held = inner(value)?;
     let data = value.data.as_ref().ok_or("an operand has no value")?;
+    if value.dtype.is_float() && !arithmetic.is_half {
+        return Ok(Value { data: Some(data.clone()), ..held });
+    }
     let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > LARGEST_FLOAT;
     let is_lost = |x: f64| x != 0.0 && x.abs() < SMALLEST_FLOAT;
     if let Some(factor) = value.scalar().filter(|&x| *op == Op::Binary(Binary::Mul) && is_lost(x)) {
@@ -50,7 +50,12 @@ pub fn constant(value: &Value, op: &Op) -> Refusable<Value> {
         return Ok(Value { data: Some(data.clone()), ..held });
     }
     let numbers = value.reals().unwrap_or_default();
-    check_range(&numbers, value.dtype, !op.is_heavy() && *op != Op::Binary(Binary::Div))?;
+    check_range(
+        &numbers,
+        value.dtype,
+        !op.is_heavy() && *op != Op::Binary(Binary::Div),
+        arithmetic,
+    )?;
     // As infinity, zero times a mask would be NaN.
     let limit = if value.dtype.is_float() { LARGEST_FLOAT } else { f64::INFINITY };
     Ok(Value::constant(
@@ -60,17 +65,24 @@ pub fn constant(value: &Value, op: &Op) -> Refusable<Value> {
     ))
 }
 
-pub fn check_range(numbers: &[f64], dtype: DType, may_mask: bool) -> Refusable<()> {
+pub fn check_range(
+    numbers: &[f64],
+    dtype: DType,
+    may_mask: bool,
+    arithmetic: Arithmetic,
+) -> Refusable<()> {
     let (held, fits): (_, &dyn Fn(f64) -> bool) = match dtype.is_float() {
         true => (DType::F16, &|x| x.abs() <= LARGEST_FLOAT || (may_mask && is_mask(x))),
-        false => (DType::I32, &|x| f64::from(x as i32) == x),
+        false => (DType::I32, &|x| {
+            f64::from(x as i32) == x && x.abs() <= arithmetic.integer_limit as f64
+        }),
     };
     let unfit = numbers.iter().find(|&&x| !fits(x));
     unfit.map_or(Ok(()), |x| Err(format!("its constant {x} does not fit the device's {held}")))
 }
 
 /// Refuses integers that would differ from the CPU's.
-pub fn check_exactness(values: &[Value], node: &Node) -> Refusable<()> {
+pub fn check_exactness(values: &[Value], node: &Node, arithmetic: Arithmetic) -> Refusable<()> {
     let (input, output) = (&values[node.inputs[0]], &values[node.output]);
     let may_wrap = match node.op {
         Op::Binary(Binary::Min | Binary::Max) | Op::Reduce(Reduction::Min | Reduction::Max, _) => {
@@ -78,7 +90,12 @@ pub fn check_exactness(values: &[Value], node: &Node) -> Refusable<()> {
         }
         Op::Select | Op::Concat { .. } => false,
         Op::Convert if input.real_dtype().is_float() && output.is_plain_integer() => {
-            return Err("the device would round the number to float16 first".into());
+            let float = if arithmetic.is_half {
+                "round the number to float16 first"
+            } else {
+                "not overflow as the CPU does"
+            };
+            return Err(format!("the device would {float}"));
         }
         Op::Convert => input.dtype.may_overflow(output.dtype),
         ref op => !op.moves(),
@@ -89,13 +106,13 @@ pub fn check_exactness(values: &[Value], node: &Node) -> Refusable<()> {
     }
 }
 
-/// The driver validates these, and then crashes.
-pub fn check_shapes(values: &[Value], node: &Node) -> Refusable<()> {
+/// A driver may validate these, and then crash.
+pub fn check_shapes(values: &[Value], node: &Node, max_rank: usize) -> Refusable<()> {
     let shapes = || node.inputs.iter().chain([&node.output]).map(|&id| &values[id].shape);
     if shapes().any(|shape| shape.contains(&0)) {
         return Err("it has an empty operand".into());
     }
-    match shapes().find(|shape| !(1..=MAX_RANK).contains(&shape.len())) {
+    match shapes().find(|shape| !(1..=max_rank).contains(&shape.len())) {
         Some(shape) => Err(format!("the device has no tensors of rank {}", shape.len())),
         None => Ok(()),
     }
@@ -166,7 +183,7 @@ fn per_channel(op: &Op, weights: &Value) -> Option<Value> {
 }
 
 /// In 32 bits, with the product of the other two scales.
-fn bias(bias: &Value, input: &Value, weights: &Value) -> Option<Value> {
+pub fn bias(bias: &Value, input: &Value, weights: &Value) -> Option<Value> {
     let (input, weights) = (input.quantization.as_ref()?, weights.quantization.as_ref()?);
     let scales: Vec<f32> = weights.scales.iter().map(|scale| scale * input.scales[0]).collect();
     let steps = bias.reals()?.into_iter().zip(scales.iter().cycle());

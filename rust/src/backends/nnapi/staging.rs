@@ -1,0 +1,22 @@
+//! Copies between callers' tensors and a run's buffers, where NNAPI holds int8 as uint8 and every
+//! plain integer as int32.
+
+use crate::error::Result;
+use crate::tensor::{DType, Memory, Tensor, TensorRef, byte_len, encode};
+
+/// `to` has room for the tensor as `dtype`.
+pub fn convert(from: TensorRef, dtype: DType, to: &mut Memory) {
+    match (from.dtype, dtype) {
+        _ if from.dtype == dtype => to.write(0, from.bytes),
+        (DType::I8, DType::U8) | (DType::U8, DType::I8) => {
+            to.fill(0).iter_mut().zip(from.bytes).for_each(|(to, from)| *to = from ^ 0x80);
+        }
+        _ => to.write(0, &encode(dtype, from.reals(None))),
+    }
+}
+
+pub fn converted(from: TensorRef, dtype: DType) -> Result<Tensor> {
+    let mut memory = Memory::allocate(byte_len(dtype, from.shape)?)?;
+    convert(from, dtype, &mut memory);
+    Tensor::new(dtype, from.shape, memory)
+}

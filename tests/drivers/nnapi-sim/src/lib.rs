@@ -1,0 +1,85 @@
+//! `libneuralnetworks.so` for tests. It keeps NNAPI's state machine, also checks the rules that
+//! Android leaves to its callers, and computes on ONNX Runtime.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `NNAPI_SIM_DEVICES` | `name:type:level:GAP+GAP,...`, by NNAPI's numbers; by default one accelerator |
+//! | `NNAPI_SIM_ORT_LIBRARY` | ONNX Runtime; by default that of the process's Python |
+//! | `NNAPI_SIM_INSTANT` | If set, a reusable execution computes once and then takes no time |
+//!
+//! Beside the numbers of `driver-control`, where `F` is a name such as `Model_finish`:
+//!
+//! | Get | Meaning |
+//! |---|---|
+//! | `live.model`, `.compilation`, `.execution`, `.burst`, `.event`, `.memory` | Handles not yet freed |
+//! | `violations` | Broken rules that Android does not check; each is also printed |
+//! | `operations.T` | Operations of type `T` in models that were compiled |
+//! | `preference`, `priority`, `relaxed`, `compile_timeout`, `run_timeout` | What was last set |
+//! | `cache_hits` | Compilations whose token was in their cache folder |
+
+#![expect(clippy::undocumented_unsafe_blocks, reason = "each pointer is valid by NNAPI's contract")]
+
+mod compilation;
+mod devices;
+mod engine;
+mod execution;
+mod handles;
+mod memory;
+mod model;
+mod rules;
+
+use std::ffi::c_int;
+
+/// The error is a result code.
+type Outcome<T = ()> = Result<T, c_int>;
+
+const UNEXPECTED_NULL: c_int = 3;
+const BAD_DATA: c_int = 4;
+const OP_FAILED: c_int = 5;
+const BAD_STATE: c_int = 6;
+const UNMAPPABLE: c_int = 7;
+const OUTPUT_INSUFFICIENT_SIZE: c_int = 8;
+
+/// Exports functions of NNAPI, which tests can count, hold and fail.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[expect(non_snake_case, reason = "the name of the C function")]
+        #[unsafe(export_name = concat!("ANeuralNetworks", stringify!($name)))]
+        unsafe extern "C" fn $name($($argument: $type),*) -> std::ffi::c_int {
+            let run = || -> crate::Outcome { $body };
+            let outcome = match *crate::engine::IS_INSTANT {
+                true => run(),
+                false => driver_control::intercept(stringify!($name), run, |code| Err(code as _)),
+            };
+            outcome.err().unwrap_or(0)
+        }
+    )*};
+}
+use export;
+
+fn ensure(holds: bool, code: c_int) -> Outcome {
+    holds.then_some(()).ok_or(code)
+}
+
+/// For a rule that Android does not check.
+fn contract(holds: bool, rule: &str) -> Outcome {
+    if !holds {
+        eprintln!("nnapi-sim: broken rule: {rule}");
+        driver_control::numbers().add("violations", 1);
+    }
+    ensure(holds, BAD_DATA)
+}
+
+/// The address must be null exactly if the count is 0.
+unsafe fn list<'a, T>(start: *const T, count: usize) -> Outcome<&'a [T]> {
+    match (start.is_null(), count) {
+        (true, 0) => Ok(&[]),
+        (true, _) => Err(UNEXPECTED_NULL),
+        (false, 0) => Err(BAD_DATA),
+        (false, _) => Ok(unsafe { std::slice::from_raw_parts(start, count) }),
+    }
+}
+
+unsafe fn give<T>(place: *mut T, value: T) -> Outcome {
+    ensure(!place.is_null(), UNEXPECTED_NULL).map(|()| unsafe { place.write(value) })
+}
