@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod elementwise;
 pub mod nnapi;
 pub mod onnx;
 pub mod qnn;

@@ -4,6 +4,7 @@
 
 use super::Operand;
 use crate::formats::NO_TRANSLATION;
+use crate::formats::elementwise::{binary_of, unary_of};
 use crate::graph::{Binary, Op, Reduction, Refusable, Term, Unary, Value};
 use crate::tensor::{DType, Shape};
 
@@ -30,46 +31,6 @@ pub struct Node<'a, 'b> {
     pub inputs: Vec<Option<Term<'b>>>,
     /// Their shapes may not be known yet.
     pub outputs: Vec<Value>,
-}
-
-fn unary_of(op: &str) -> Option<Unary> {
-    Some(match op {
-        "ABS" => Unary::Abs,
-        "EXP" => Unary::Exp,
-        "FLOOR" => Unary::Floor,
-        "HARD_SWISH" => Unary::HardSwish,
-        "LOG" => Unary::Log,
-        "LOGICAL_NOT" => Unary::Not,
-        "LOGISTIC" => Unary::Sigmoid,
-        "NEG" => Unary::Neg,
-        "RSQRT" => Unary::Rsqrt,
-        "SIN" => Unary::Sin,
-        "SQRT" => Unary::Sqrt,
-        "TANH" => Unary::Tanh,
-        _ => return None,
-    })
-}
-
-fn binary_of(op: &str) -> Option<Binary> {
-    Some(match op {
-        "ADD" => Binary::Add,
-        "SUB" => Binary::Sub,
-        "MUL" => Binary::Mul,
-        "DIV" => Binary::Div,
-        "POW" => Binary::Pow,
-        "MINIMUM" => Binary::Min,
-        "MAXIMUM" => Binary::Max,
-        "PRELU" => Binary::Prelu,
-        "LOGICAL_AND" => Binary::And,
-        "LOGICAL_OR" => Binary::Or,
-        "EQUAL" => Binary::Equal,
-        "NOT_EQUAL" => Binary::NotEqual,
-        "LESS" => Binary::Less,
-        "LESS_EQUAL" => Binary::LessEqual,
-        "GREATER" => Binary::Greater,
-        "GREATER_EQUAL" => Binary::GreaterEqual,
-        _ => return None,
-    })
 }
 
 pub(super) fn require(holds: bool) -> Refusable<()> {
@@ -146,6 +107,7 @@ impl<'b> Node<'_, 'b> {
             return Ok(x.split(axis, vec![x.shape()[axis] / count; count]));
         }
         let result = match (unary_of(self.op), binary_of(self.op)) {
+            (Some(Unary::Elu(_)), _) => x.unary(Unary::Elu(self.number(1)? as f32)),
             (Some(unary), _) => x.unary(unary),
             (_, Some(binary)) => self.binary(x, binary)?,
             _ => self.arithmetic(x)?,
@@ -204,7 +166,7 @@ impl<'b> Node<'_, 'b> {
             "RELU" => x.relu(),
             "RELU1" => x.clip(-1.0, 1.0),
             "RELU6" => x.clip(0.0, 6.0),
-            "ELU" => x.unary(Unary::Elu(self.number(1)? as f32)),
+            "POW" => self.binary(x, Binary::Pow)?,
             "SELECT" => {
                 require(
                     [1, 2]

@@ -2,9 +2,8 @@
 
 use super::flatbuffer::Table;
 use crate::formats::NO_TRANSLATION;
-use crate::graph::{
-    Binary, Op, Padding, Pooling, Reduction, Refusable, Sampling, Term, Unary, Value, Window,
-};
+use crate::formats::elementwise::{binary_of, unary_of};
+use crate::graph::{Op, Padding, Pooling, Reduction, Refusable, Sampling, Term, Value, Window};
 use crate::tensor::Shape;
 
 pub struct Node<'a, 'b> {
@@ -12,51 +11,6 @@ pub struct Node<'a, 'b> {
     pub options: Option<Table<'a>>,
     pub inputs: Vec<Option<Term<'b>>>,
     pub outputs: Vec<Value>,
-}
-
-fn unary_of(op: &str) -> Option<Unary> {
-    Some(match op {
-        "ABS" => Unary::Abs,
-        "CEIL" => Unary::Ceil,
-        "COS" => Unary::Cos,
-        "ELU" => Unary::Elu(1.0),
-        "EXP" => Unary::Exp,
-        "FLOOR" => Unary::Floor,
-        "GELU" => Unary::Gelu,
-        "HARD_SWISH" => Unary::HardSwish,
-        "LOG" => Unary::Log,
-        "LOGICAL_NOT" => Unary::Not,
-        "LOGISTIC" => Unary::Sigmoid,
-        "NEG" => Unary::Neg,
-        "ROUND" => Unary::Round,
-        "RSQRT" => Unary::Rsqrt,
-        "SIGN" => Unary::Sign,
-        "SIN" => Unary::Sin,
-        "SQRT" => Unary::Sqrt,
-        "TANH" => Unary::Tanh,
-        _ => return None,
-    })
-}
-
-fn binary_of(op: &str) -> Option<Binary> {
-    Some(match op {
-        "ADD" | "ADD_N" => Binary::Add,
-        "SUB" => Binary::Sub,
-        "MUL" => Binary::Mul,
-        "DIV" => Binary::Div,
-        "MINIMUM" => Binary::Min,
-        "MAXIMUM" => Binary::Max,
-        "PRELU" => Binary::Prelu,
-        "LOGICAL_AND" => Binary::And,
-        "LOGICAL_OR" => Binary::Or,
-        "EQUAL" => Binary::Equal,
-        "NOT_EQUAL" => Binary::NotEqual,
-        "LESS" => Binary::Less,
-        "LESS_EQUAL" => Binary::LessEqual,
-        "GREATER" => Binary::Greater,
-        "GREATER_EQUAL" => Binary::GreaterEqual,
-        _ => return None,
-    })
 }
 
 fn reduction_of(op: &str) -> Option<Reduction> {
