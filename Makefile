@@ -13,7 +13,7 @@ demo: develop $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py
 
 test: lint develop
-	cargo build --locked --release -p qnn-shim -p nnapi-sim
+	cargo build --locked --release -p qnn-shim -p nnapi-sim -p nnrt-sim
 	cargo test --locked
 	$(BIN)/pytest
 
@@ -30,7 +30,7 @@ format: $(VENV)/test.installed
 	$(BIN)/ruff format
 
 bench: develop $(VENV)/bench.installed
-	cargo build --locked --release -p qnn-shim -p nnapi-sim
+	cargo build --locked --release -p qnn-shim -p nnapi-sim -p nnrt-sim
 	PYTHONPATH=tests $(BIN)/python benches/run.py $(ARGS)
 
 develop: $(VENV)/build.installed

@@ -10,7 +10,7 @@ import npuasync
 
 from interpreters import interpreter_per_thread
 from support import oracles
-from support.shim import SIMULATOR
+from support.shim import SIMULATORS
 
 CORES = len(os.sched_getaffinity(0))
 # Workers and threads for each.
@@ -21,9 +21,10 @@ def ours(model):
     return npuasync.compile_sync(model).run
 
 
-def ours_on_an_instant_driver(model):
-    os.environ |= {"NPUASYNC_NNAPI_LIBRARY": str(SIMULATOR), "NNAPI_SIM_INSTANT": "1"}
-    return npuasync.compile_sync(model, device="nnapi", fallback=False, cache=False).run
+def ours_on_an_instant_driver(backend, model):
+    name = backend.upper()
+    os.environ |= {f"NPUASYNC_{name}_LIBRARY": str(SIMULATORS[backend]), f"{name}_SIM_INSTANT": "1"}
+    return npuasync.compile_sync(model, device=backend, fallback=False, cache=False).run
 
 
 def in_pool(workers, call):
@@ -82,8 +83,8 @@ def openvino_queue(streams, model):
 
 def contenders(engine):
     ends = sorted({1, CORES})
-    if engine == "nnapi":
-        return contenders("onnx") | {"npuasync": ours_on_an_instant_driver}
+    if engine in SIMULATORS:
+        return contenders("onnx") | {"npuasync": partial(ours_on_an_instant_driver, engine)}
     if engine == "qnn":
         return {"npuasync": ours} | {f"ORT QNN pool {n}": partial(ort_qnn_pool, n) for n in ends}
     pool, name = {"onnx": (ort_pool, "ORT"), "tflite": (litert_pool, "LiteRT")}[engine]

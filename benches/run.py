@@ -99,7 +99,7 @@ def main():
                 continue
             for part in parts:
                 # A simulator's memory says nothing of a driver's.
-                if part is speed or WORKLOADS[name].engine != "nnapi":
+                if part is speed or WORKLOADS[name].engine not in ("nnapi", "nnrt"):
                     show(name, part(name, model, options))
     if options.only in (None, "interfaces"):
         for case, rows in interfaces.compare():

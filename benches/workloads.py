@@ -66,6 +66,7 @@ WORKLOADS = {
         noise("MobilenetV2/MobilenetV2/input", 1, 513, 513, 3, dtype="uint8"),
     ),
     "nnapi-mlp": Workload("nnapi", built(lambda: onnx_models.mlp(rows=1)), noise("x", 1, 64)),
+    "nnrt-mlp": Workload("nnrt", built(lambda: onnx_models.mlp(rows=1)), noise("x", 1, 64)),
     "qnn-mlp": Workload("qnn", precompiled(lambda: onnx_models.mlp(rows=1)), noise("x", 1, 64)),
     "qnn-conv": Workload("qnn", precompiled(onnx_models.quantized_conv), noise("x", 1, 2, 32, 32)),
 }

@@ -14,13 +14,17 @@ from npuasync import _libraries
 from npuasync._libraries import Host
 
 from support import onnx_models, oracles
-from support.shim import SIMULATOR, Shim, install, until_sync
+from support.shim import SIMULATORS, Shim, install, until_sync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# The suites that need no simulator run on this instead, such as a phone's own library.
-REAL_NNAPI = os.environ.pop("NPUASYNC_NNAPI_LIBRARY", None)
+# The suites that need no simulator run on these instead, such as a phone's own library.
+REAL = {name: os.environ.pop(f"NPUASYNC_{name.upper()}_LIBRARY", None) for name in SIMULATORS}
+HANDLES = {
+    "nnapi": ("model", "compilation", "execution", "burst", "event", "memory"),
+    "nnrt": ("model", "compilation", "executor", "tensor", "descriptor", "quantization"),
+}
 
 
 class LoopWithoutReaders(asyncio.SelectorEventLoop):
@@ -104,55 +108,83 @@ def new_shim(shim_library, tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def simulating(library, monkeypatch):
-    """NNAPI is the simulator, and must end with no handle left and no rule broken."""
-    monkeypatch.setenv("NPUASYNC_NNAPI_LIBRARY", str(library))
+def simulating(backend, library, monkeypatch):
+    """The backend is its simulator, and must end with no handle left and no rule broken."""
+    monkeypatch.setenv(f"NPUASYNC_{backend.upper()}_LIBRARY", str(library))
     sim = Shim(library)
     yield sim
     violations = sim["violations"]
     sim.reset()
-    if sim["live.model"]:
+    if sim["live.model"] or sim["live.compilation"]:
         gc.collect()
-    kinds = ("model", "compilation", "execution", "burst", "event", "memory")
-    until_sync(lambda: not any(sim[f"live.{kind}"] for kind in kinds))
+    until_sync(lambda: not any(sim[f"live.{kind}"] for kind in HANDLES[backend]))
     assert violations == sim["violations"] == 0
 
 
 @pytest.fixture
 def sim(monkeypatch):
-    with simulating(SIMULATOR, monkeypatch) as sim:
+    with simulating("nnapi", SIMULATORS["nnapi"], monkeypatch) as sim:
+        yield sim
+
+
+@pytest.fixture
+def nnrt_sim(monkeypatch):
+    with simulating("nnrt", SIMULATORS["nnrt"], monkeypatch) as sim:
         yield sim
 
 
 @pytest.fixture
 def new_sim(tmp_path, monkeypatch):
-    """A copy of the simulator with other devices, and without some functions."""
+    """A copy of a simulator with other devices, and without some functions."""
 
-    def start(devices, without=()):
-        code = SIMULATOR.read_bytes()
+    def start(devices, without=(), backend="nnapi"):
+        code, copy = SIMULATORS[backend].read_bytes(), tmp_path / SIMULATORS[backend].name
         for name in without:
             code = code.replace(f"Networks{name}\0".encode(), f"NETWORKS{name}\0".encode())
-        (tmp_path / SIMULATOR.name).write_bytes(code)
-        monkeypatch.setenv("NNAPI_SIM_DEVICES", devices)
-        return stack.enter_context(simulating(tmp_path / SIMULATOR.name, monkeypatch))
+        copy.write_bytes(code)
+        monkeypatch.setenv(f"{backend.upper()}_SIM_DEVICES", devices)
+        return stack.enter_context(simulating(backend, copy, monkeypatch))
 
     with contextlib.ExitStack() as stack:
         yield start
 
 
+def library_under_test(request, backend, simulator):
+    if REAL[backend] is None:
+        return request.getfixturevalue(simulator).path
+    request.getfixturevalue("monkeypatch").setenv(
+        f"NPUASYNC_{backend.upper()}_LIBRARY", REAL[backend]
+    )
+    return REAL[backend]
+
+
 @pytest.fixture
-def nnapi(request, monkeypatch):
-    """The path of the NNAPI library under test."""
-    if REAL_NNAPI is None:
-        return request.getfixturevalue("sim").path
-    monkeypatch.setenv("NPUASYNC_NNAPI_LIBRARY", REAL_NNAPI)
-    return REAL_NNAPI
+def nnapi(request):
+    return library_under_test(request, "nnapi", "sim")
 
 
-@pytest.fixture(params=["qnn", "nnapi"])
+@pytest.fixture
+def nnrt(request):
+    return library_under_test(request, "nnrt", "nnrt_sim")
+
+
+@pytest.fixture(params=["qnn", "nnapi", "nnrt"])
 def npu(request):
-    request.getfixturevalue({"qnn": "emulator", "nnapi": "nnapi"}[request.param])
+    request.getfixturevalue("emulator" if request.param == "qnn" else request.param)
     return request.param
+
+
+@pytest.fixture(params=["qnn", "nnapi", "nnrt"])
+def driver(request):
+    """Each backend's test driver, with the names of its calls."""
+    fixture, compile_call, run_call, lost = {
+        "qnn": ("shim", "graphFinalize", "graphExecute", 1007),
+        "nnapi": ("sim", "Compilation_finish", "Execution_burstCompute", 14),
+        "nnrt": ("nnrt_sim", "Compilation_Build", "Executor_RunSync", 14),
+    }[request.param]
+    driver = request.getfixturevalue(fixture)
+    vars(driver).update(backend=request.param, compile=compile_call, run=run_call, lost=lost)
+    return driver
 
 
 @pytest.fixture(scope="session")

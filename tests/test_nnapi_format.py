@@ -22,9 +22,9 @@ ARCHIVES = ["flex.pt", "float.pt", "nhwc.ptl", "quant.pt"]
 ONLY_ON_NNAPI = "BOX|DETECTION|GENERATE|HASHTABLE|HEATMAP|LSH|LSTM|REDUCE_PROD|RNN|ROI|SVDF|TOPK"
 
 
-@pytest.fixture(params=["cpu", "nnapi", "qnn"])
+@pytest.fixture(params=["cpu", "nnapi", "nnrt", "qnn"])
 def device(request):
-    if needed := {"nnapi": "nnapi", "qnn": "emulator"}.get(request.param):
+    if needed := {"nnapi": "nnapi", "nnrt": "nnrt", "qnn": "emulator"}.get(request.param):
         request.getfixturevalue(needed)
     return request.param
 

@@ -20,7 +20,10 @@ MISSING = {
     "uint8": "ABS BATCH_MATMUL EXP RSQRT SQUARED_DIFFERENCE",
     "int16": "DEPTH_TO_SPACE HARD_SWISH SPACE_TO_DEPTH SQUARED_DIFFERENCE",
 }
-NOT_IN_NNAPI = r"not compute in uint16|no Atan|\((?i:CumSum|(Floor_)?(Div|Mod))\): .* on integers"
+LACKING = {
+    "nnapi": r"not compute in uint16|no Atan|\((?i:CumSum|(Floor_)?(Div|Mod))\): .* on integers",
+    "nnrt": r"not compute in uint16|no Atan",
+}
 ROWS = [
     pytest.param(table, row, storage, id=f"{name}-{storage}")
     for table in ENGINES
@@ -37,8 +40,8 @@ def compare(device, table, row, seed, storage):
     try:
         session = on_npu(model, device, cache=False, sample=inputs)
     except npuasync.UnsupportedError as error:
-        if device == "nnapi" and re.search(NOT_IN_NNAPI, str(error)):
-            pytest.skip("NNAPI has no such operation")
+        if device in LACKING and re.search(LACKING[device], str(error)):
+            pytest.skip(f"{device} has no such operation")
         raise
     with session:
         is_exact = all(it.dtype.kind != "f" and not it.quantization for it in session.outputs)
@@ -214,4 +217,4 @@ def test_onnx_node_suite(npu):
         outcomes["right" if is_right else "wrong"].append(case.name)
     print({outcome: len(names) for outcome, names in outcomes.items()})
     assert outcomes["wrong"] == outcomes["caught"] == []
-    assert len(outcomes["right"]) >= {"qnn": 700, "nnapi": 710}[npu]
+    assert len(outcomes["right"]) >= {"qnn": 700, "nnapi": 710, "nnrt": 710}[npu]

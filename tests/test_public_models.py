@@ -84,7 +84,7 @@ def test_a_public_model_on_the_npu(entry, npu, emulator):
             0.1 if any(word in name for word in ("int8", "qdq")) and spec.dtype != "int64" else 0.03
         )
         if (
-            npu == "nnapi"
+            npu != "qnn"
             and spec.dtype == "float32"
             and not any(word in name for word in ("int8", "qdq", "hybrid"))
         ):
@@ -105,5 +105,5 @@ def test_minilm_on_the_npu(npu):
                 session,
                 path,
                 public_models.minilm_request(sentence, length),
-                {"qnn": 0.03, "nnapi": 0.001}[npu],
+                0.03 if npu == "qnn" else 0.001,
             )

@@ -1,4 +1,4 @@
-"""Await model inference on a Qualcomm or Android NPU or the CPU, from asyncio, trio or threads."""
+"""Await model inference on an NPU or the CPU, from asyncio, trio or threads."""
 
 import logging as _logging
 import os as _os
@@ -20,7 +20,7 @@ from npuasync._errors import (
 )
 from npuasync._future import Future
 from npuasync._nnapi_model import NnapiModel
-from npuasync._options import Nnapi, Qnn
+from npuasync._options import Nnapi, Nnrt, Qnn
 from npuasync._placement import Node, Partition, Placement
 from npuasync._session import Session
 from npuasync._specs import Quantization, TensorSpec
@@ -38,6 +38,7 @@ __all__ = [
     "ModelError",
     "Nnapi",
     "NnapiModel",
+    "Nnrt",
     "Node",
     "NpuError",
     "OverloadedError",

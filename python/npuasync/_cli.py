@@ -45,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     for command, device in ((run, "auto"), (compile, "qnn"), (verify, "qnn")):
         command.add_argument("model", type=Path, help="a model file, in any format")
         command.add_argument(
-            "--device", default=device, help=f"auto, cpu, qnn, nnapi or an id (default: {device})"
+            "--device",
+            default=device,
+            help=f"auto, cpu, qnn, nnapi, nnrt or an id (default: {device})",
         )
         command.add_argument("--graph", help="a graph of a context binary, or a TFLite signature")
         command.add_argument(

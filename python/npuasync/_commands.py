@@ -16,12 +16,9 @@ from npuasync._npy import read_inputs, save_outputs
 from npuasync._options import absolute
 from npuasync._text import as_text
 
-_NOT_BUILT_IN = "This version of npuasync has no backend for it, so nothing was looked for."
-
 
 def devices(options: argparse.Namespace) -> None:
     devices, absent = survey()
-    absent |= {"nnrt": _NOT_BUILT_IN}
     if options.json:
         found = [asdict(device) for device in devices]
         print(json.dumps({"devices": found, "absent": absent}, indent=2))

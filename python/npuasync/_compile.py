@@ -78,7 +78,7 @@ async def compile(
         model: An ONNX or TFLite model, a QNN context binary, a PyTorch NNAPI archive or blob, or
             an export, as a path or bytes; or an `NnapiModel`. An export supplies the options that
             are left at None.
-        device: "auto", "cpu", "qnn", "nnapi" or a `Device.id`. An absent one raises.
+        device: "auto", "cpu", "qnn", "nnapi", "nnrt" or a `Device.id`. An absent one raises.
         fallback: By default, nodes that the device cannot run go to the CPU, with a
             `FallbackWarning`. With False they raise `UnsupportedError`.
         shapes: Input shapes to compile ahead, such as `{"ids": (1, 128)}`, or a list of these.

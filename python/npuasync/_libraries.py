@@ -38,6 +38,9 @@ class Host:
     @staticmethod
     def current() -> "Host":
         system = "android" if hasattr(sys, "getandroidapilevel") else sys.platform
+        # OpenHarmony's Python may call itself Linux, but is built for a target of its own.
+        if getattr(sys.implementation, "_multiarch", "").endswith("ohos"):
+            system = "ohos"
         on_arm = platform.machine().lower() in ("aarch64", "arm64")
         return Host(system, on_arm, on_arm and "AMD64" in sys.version)
 
@@ -71,11 +74,19 @@ class NnapiLibraries:
 
 
 @dataclass(frozen=True)
+class NnrtLibraries:
+    runtime: Location
+    on_openharmony: bool
+    system_build: str
+
+
+@dataclass(frozen=True)
 class Libraries:
     onnxruntime: Location
     litert: Location
     qnn: QnnLibraries
     nnapi: NnapiLibraries
+    nnrt: NnrtLibraries
 
 
 def prepare_libraries() -> Libraries:
@@ -107,6 +118,16 @@ def prepare_libraries() -> Libraries:
                 "It is part of Android; elsewhere, set NPUASYNC_NNAPI_LIBRARY.",
             ),
             host.system == "android",
+        ),
+        nnrt=NnrtLibraries(
+            _named("NNRT")
+            or _search(
+                [host.file_name("neural_network_runtime")],
+                _loader_folders(host),
+                "It is part of OpenHarmony; elsewhere, set NPUASYNC_NNRT_LIBRARY.",
+            ),
+            host.system == "ohos",
+            f"{platform.release()} {platform.version()}",
         ),
     )
 

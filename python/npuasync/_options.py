@@ -70,7 +70,25 @@ class Nnapi:
                     raise ValueError(f"{name} must be above 0 and finite, not {seconds}")
 
 
-Vendor: TypeAlias = Qnn | Nnapi
+@dataclass(frozen=True, slots=True)
+class Nnrt:
+    """Settings for OpenHarmony's NNRt. One that the device refuses is dropped and logged.
+
+    Attributes:
+        relax_fp16: Whether float32 may be computed in float16.
+        priority: "low", "medium" or "high", among this user's models.
+    """
+
+    relax_fp16: bool = False
+    priority: Priority | None = None
+
+    def __post_init__(self) -> None:
+        _check_type("relax_fp16", self.relax_fp16, bool, "True or False")
+        if self.priority is not None:
+            _check_choice("priority", self.priority, get_args(Priority))
+
+
+Vendor: TypeAlias = Qnn | Nnapi | Nnrt
 
 
 class NnapiSettings:
@@ -83,6 +101,14 @@ class NnapiSettings:
             None if seconds is None else math.ceil(seconds * 1e9)
             for seconds in (options.compile_timeout, options.run_timeout)
         )
+
+
+class NnrtSettings:
+    """In NNRt's own numbers."""
+
+    def __init__(self, options: Nnrt) -> None:
+        self.relax_fp16 = options.relax_fp16
+        self.priority = {None: None, "low": 1, "medium": 2, "high": 3}[options.priority]
 
 
 @dataclass(frozen=True)
@@ -110,7 +136,7 @@ class Settings:
         _check_type("device", device, str, "a name or a Device's id")
         _check_type("graph", graph, (str, type(None)), "a name")
         _check_type("fallback", fallback, (bool, type(None)), "True or False")
-        _check_type("options", options, (Qnn, Nnapi, type(None)), "a Qnn or an Nnapi")
+        _check_type("options", options, (Qnn, Nnapi, Nnrt, type(None)), "a Qnn, Nnapi or Nnrt")
         _check_choice("overflow", overflow, get_args(Overflow))
         if performance is not None:
             _check_choice("performance", performance, get_args(Performance))
@@ -122,6 +148,7 @@ class Settings:
         self.max_queue, self.workers, self.threads = max_queue, workers, threads
         self.shapes, self.cache, self.performance = _variants(shapes), _cache(cache), performance
         self.nnapi = NnapiSettings(options) if isinstance(options, Nnapi) else None
+        self.nnrt = NnrtSettings(options) if isinstance(options, Nnrt) else None
         qnn = options if isinstance(options, Qnn) else Qnn()
         self.soc_model, self.share_weights = qnn.soc_model, qnn.share_weights
 
@@ -131,7 +158,7 @@ def absolute(path: StrPath) -> Path:
     return Path(os.fsdecode(path)).absolute()
 
 
-def _variants(shapes: Shapes | None) -> list[list[tuple[str, list[int]]]]:
+def _variants(shapes: Shapes | None) -> list[list[dict[str, object]]]:
     example = 'a mapping such as {"ids": (1, 128)}, or a list of them'
     if shapes is None:
         return []
@@ -146,7 +173,7 @@ def _variants(shapes: Shapes | None) -> list[list[tuple[str, list[int]]]]:
             _check_type(f"the shape of {name!r}", shape, Iterable, "a sequence of sizes")
             for size in shape:
                 _check_count(f"a size of {name!r} in shapes", size, _LARGEST_COUNT, least=0)
-    return [[(name, list(shape)) for name, shape in entry.items()] for entry in entries]
+    return [[{"name": n, "sizes": list(s)} for n, s in entry.items()] for entry in entries]
 
 
 def _cache(cache: bool | StrPath) -> Cache:

@@ -55,6 +55,10 @@ impl Error {
         }
     }
 
+    pub fn is_lost(&self) -> bool {
+        matches!(self, Self::Device(fault) if fault.lost)
+    }
+
     /// The status of the driver call that failed, if one did.
     pub fn code(&self) -> Option<i64> {
         match self {

@@ -11,7 +11,10 @@ import anyio
 
 PATIENCE = 30
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target")) / "release"
-SIMULATOR = BUILT / "libneuralnetworks.so"
+SIMULATORS = {
+    "nnapi": BUILT / "libneuralnetworks.so",
+    "nnrt": BUILT / "libneural_network_runtime.so",
+}
 
 
 def install(folder, emulator):

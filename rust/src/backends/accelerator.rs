@@ -1,5 +1,6 @@
 //! What planning needs of a device that compiles models.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -24,6 +25,10 @@ pub trait Accelerator: Send + Sync {
     fn replays_nnapi(&self) -> bool {
         false
     }
+    /// How many steps of a part can have their values exposed at once.
+    fn most_taps(&self) -> usize {
+        usize::MAX
+    }
     fn compiler(&self) -> Result<Box<dyn Compiler + '_>>;
     /// `id` tells the binary from any other.
     fn load(&self, binary: &Bytes, id: &str) -> Result<Box<dyn Binary>>;
@@ -40,6 +45,11 @@ pub trait Compiler {
     /// Whether its answers so far would be the same another time.
     fn is_steady(&self) -> bool {
         true
+    }
+    /// After a compile that failed without a culprit. Tells whether it has a slower and surer way
+    /// to answer, which it takes from now on.
+    fn ask_harder(&self) -> bool {
+        false
     }
     /// Each part comes with its name. With `share_weights`, equal weights are stored once.
     fn compile(
@@ -59,6 +69,12 @@ pub struct Refusal {
 /// What a compiler made, loaded.
 pub trait Binary {
     fn part(&self, name: &str) -> Option<Result<Arc<dyn Executable>>>;
+}
+
+impl Binary for HashMap<String, Arc<dyn Executable>> {
+    fn part(&self, name: &str) -> Option<Result<Arc<dyn Executable>>> {
+        self.get(name).cloned().map(Ok)
+    }
 }
 
 impl Refusal {

@@ -40,6 +40,39 @@ impl Library {
     }
 }
 
+/// Declares a library's `Functions`, whose names start with a prefix. A `later` one may be absent.
+macro_rules! functions {
+    ($prefix:literal; $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* $(@later $($late:ident($($late_argument:ty),*);)*)?) => {
+        #[expect(non_snake_case, reason = "the names of the C functions")]
+        pub struct Functions {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $($(pub $late: Option<unsafe extern "C" fn($($late_argument),*) -> Status>,)*)?
+        }
+
+        impl Functions {
+            /// # Safety
+            /// The library must be the one that has these functions.
+            pub unsafe fn find(library: &crate::backends::library::Library) -> crate::error::Result<Self> {
+                // SAFETY: by the contract above.
+                Ok(unsafe {
+                    Self {
+                        $($name: library.function(concat!($prefix, stringify!($name)))?,)*
+                        $($($late: library.function(concat!($prefix, stringify!($late))).ok(),)*)?
+                    }
+                })
+            }
+        }
+
+        /// Each name with its arguments, and whether it may be absent.
+        #[cfg(test)]
+        pub const DECLARED: &[(&str, &[&str], bool)] = &[
+            $((concat!($prefix, stringify!($name)), &[$(stringify!($argument)),*], false),)*
+            $($((concat!($prefix, stringify!($late)), &[$(stringify!($late_argument)),*], true),)*)?
+        ];
+    };
+}
+pub(super) use functions;
+
 /// The started libraries of one kind, by path. A failed start is tried again.
 pub struct Started<T: 'static>(Mutex<BTreeMap<PathBuf, &'static T>>);
 
@@ -103,4 +136,9 @@ pub unsafe fn c_text(text: *const c_char) -> String {
 pub unsafe fn c_slice<'a, T>(start: *const T, count: usize) -> &'a [T] {
     // SAFETY: by the contract above.
     if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}
+
+/// NNAPI and NNRt refuse an address for no elements.
+pub fn start_of<T>(items: &[T]) -> *const T {
+    if items.is_empty() { std::ptr::null() } else { items.as_ptr() }
 }

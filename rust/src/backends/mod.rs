@@ -4,9 +4,13 @@ mod accelerator;
 mod library;
 pub mod litert;
 mod lowering;
+#[cfg(test)]
+mod measured;
 pub mod nnapi;
+pub mod nnrt;
 pub mod onnxruntime;
 pub mod qnn;
+mod staging;
 mod stdio;
 
 use std::time::Duration;
@@ -14,7 +18,7 @@ use std::time::Duration;
 pub use accelerator::{Accelerator, Binary, Compiler, Part, Refusal};
 pub use library::Location;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensor::{TensorRef, TensorSpec, Tensors};
 
 /// A compiled model. Callers have checked the inputs against its specs: drivers do not.
@@ -67,12 +71,14 @@ pub struct Device {
     pub version: String,
 }
 
-/// What was measured from a vendor's headers, if that lies beside the checkout.
-#[cfg(test)]
-fn measured_abi(vendor: &str) -> Option<serde_json::Value> {
-    use std::io::Write;
-    let path = format!("{}/../shared/vendor/{vendor}_abi.json", env!("CARGO_MANIFEST_DIR"));
-    // Written directly, since the test harness hides what a passing test prints.
-    let skip = |_: &_| _ = writeln!(std::io::stderr(), "skipped: {path} is absent");
-    Some(serde_json::from_slice(&std::fs::read(&path).inspect_err(skip).ok()?).unwrap())
+/// Of a backend's devices, the one with this id, or else the first.
+fn choose<'a, T>(all: &'a [T], device: fn(&T) -> &Device, id: Option<&str>) -> Result<&'a T> {
+    all.iter().find(|it| id.is_none_or(|id| device(it).id == id)).ok_or_else(|| {
+        let (backend, ids) =
+            (device(&all[0]).backend, all.iter().map(|it| device(it).id).collect::<Vec<_>>());
+        Error::device(
+            backend,
+            format!("there is no device {:?}; {backend} has {ids:?}", id.unwrap_or_default()),
+        )
+    })
 }

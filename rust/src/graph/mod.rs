@@ -16,6 +16,7 @@ mod value;
 mod window;
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 pub use op::{Binary, Op, Padding, Pooling, Reduction, Sampling, Span, Unary, Window};
 pub use program::{Edge, Form, Label, Program, Step};
@@ -53,7 +54,21 @@ pub struct Graph {
     pub outputs: Vec<Port>,
 }
 
+impl Node {
+    /// Each once.
+    pub fn varying_inputs(&self, values: &[Value]) -> Vec<Id> {
+        let varying = self.inputs.iter().copied().filter(|&id| values[id].data.is_none());
+        varying.collect::<BTreeSet<Id>>().into_iter().collect()
+    }
+}
+
 impl Graph {
+    /// The value of an input or output.
+    pub fn port_named(&self, name: &str) -> &Value {
+        let port = self.inputs.iter().chain(&self.outputs).find(|port| port.name == name);
+        &self.values[port.expect("it has such a port").id]
+    }
+
     /// How many nodes and outputs use each value.
     pub fn uses(&self) -> Vec<usize> {
         let mut uses = vec![0; self.values.len()];

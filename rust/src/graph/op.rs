@@ -220,7 +220,36 @@ impl Op {
     }
 }
 
+impl Span {
+    /// Just past the last of `count` elements.
+    pub fn end(self, count: usize) -> usize {
+        self.start + (count - 1) * self.stride + 1
+    }
+}
+
 impl Binary {
+    /// As TFLite, NNAPI and NNRt all have it.
+    pub fn usual_name(self) -> &'static str {
+        match self {
+            Self::Add => "ADD",
+            Self::Sub => "SUB",
+            Self::Mul => "MUL",
+            Self::Div => "DIV",
+            Self::Pow => "POW",
+            Self::Min => "MINIMUM",
+            Self::Max => "MAXIMUM",
+            Self::Prelu => "PRELU",
+            Self::And => "LOGICAL_AND",
+            Self::Or => "LOGICAL_OR",
+            Self::Equal => "EQUAL",
+            Self::NotEqual => "NOT_EQUAL",
+            Self::Less => "LESS",
+            Self::LessEqual => "LESS_EQUAL",
+            Self::Greater => "GREATER",
+            Self::GreaterEqual => "GREATER_EQUAL",
+        }
+    }
+
     pub fn compares(self) -> bool {
         use Binary::{Equal, Greater, GreaterEqual, Less, LessEqual, NotEqual};
         matches!(self, Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual)

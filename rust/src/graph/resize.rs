@@ -119,7 +119,7 @@ impl Term<'_> {
     }
 
     /// A weighted sum of gathers, one for each tap.
-    fn resample(self, axis: usize, Taps(rows): &Taps) -> Self {
+    pub fn resample(self, axis: usize, Taps(rows): &Taps) -> Self {
         let width = rows.iter().map(Vec::len).max().unwrap_or(1);
         let mut shape = vec![1; self.rank()];
         shape[axis] = rows.len();

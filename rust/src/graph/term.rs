@@ -86,9 +86,14 @@ impl<'b> Term<'b> {
     }
 
     pub fn clip(self, min: f32, max: f32) -> Self {
-        if !self.value().is_plain_integer() {
-            return self.compute(Op::Clip { min, max }, &[], &self.shape());
+        match self.value().is_plain_integer() {
+            true => self.bounded(min, max),
+            false => self.compute(Op::Clip { min, max }, &[], &self.shape()),
         }
+    }
+
+    /// `clip` as a maximum and a minimum.
+    pub fn bounded(self, min: f32, max: f32) -> Self {
         let bounds = [(Binary::Max, min), (Binary::Min, max)];
         let finite = bounds.into_iter().filter(|bound| bound.1.is_finite());
         finite.fold(self, |x, (binary, bound)| x.binary(binary, x.number(bound.into())))

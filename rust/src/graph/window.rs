@@ -25,6 +25,17 @@ impl Window {
         }
     }
 
+    /// A pool's window must never lie wholly in the padding.
+    pub fn check_pads(&self) -> Refusable<()> {
+        let is_narrow = |(pads, size): (&[usize; 2], &usize)| pads.iter().all(|pad| pad < size);
+        self.pads
+            .iter()
+            .zip(&self.size)
+            .all(is_narrow)
+            .then_some(())
+            .ok_or_else(|| "its padding is as wide as its window".into())
+    }
+
     /// What it covers in `count` positions.
     pub fn span(&self, axis: usize, count: usize) -> usize {
         (count - 1) * self.strides[axis] + self.extent(axis)

@@ -24,8 +24,11 @@ pub enum Style {
     Plain,
     /// The variants store equal weights once.
     Shared,
-    /// A device stage also gives the values inside it.
-    Tapped,
+    /// A device stage also gives the values of the steps from `first` up to `end`.
+    Tapped {
+        first: usize,
+        end: usize,
+    },
 }
 
 struct Draft {
@@ -57,7 +60,7 @@ impl Target {
                 for (number, part) in parts.iter().enumerate() {
                     let mut stage = draft.stage(part);
                     if part.on_device {
-                        let graph = draft.for_device(part, style == Style::Tapped, &mut stage);
+                        let graph = draft.for_device(part, style, &mut stage);
                         stage.graph = Some(name(number));
                         graphs.push((name(number), graph));
                         owners.push((index, part.steps.clone()));
@@ -82,7 +85,12 @@ impl Target {
                     let id = cache::key((xxh3_128(&binary), &self.digest));
                     return Ok(Made { value: Build { binary, variants, id }, is_lasting });
                 }
-                Err(Refusal { part: Some(graph), step, error }) if !is_lost(&error) => {
+                Err(Refusal { step: None, error: error @ Error::Device(_), .. })
+                    if !error.is_lost() && compiler.ask_harder() =>
+                {
+                    drafts.iter_mut().for_each(|draft| draft.ask(&*compiler));
+                }
+                Err(Refusal { part: Some(graph), step, error }) if !error.is_lost() => {
                     let (draft, steps) = &owners[graph];
                     blamed += 1;
                     // Without a culprit, the cause may be one that passes, such as a lack of memory.
@@ -99,17 +107,18 @@ impl Target {
     }
 }
 
-fn is_lost(error: &Error) -> bool {
-    matches!(error, Error::Device(fault) if fault.lost)
-}
-
 impl Draft {
     fn new(reading: Reading, device: &dyn Accelerator, compiler: &dyn Compiler) -> Self {
         let (arithmetic, device_replays) = (device.arithmetic(), device.replays_nnapi());
-        let draft = Self { reading, reasons: Vec::new(), arithmetic, device_replays };
-        let program = &draft.reading.program;
+        let mut draft = Self { reading, reasons: Vec::new(), arithmetic, device_replays };
+        draft.ask(compiler);
+        draft
+    }
+
+    fn ask(&mut self, compiler: &dyn Compiler) {
+        let (program, arithmetic) = (&self.reading.program, self.arithmetic);
         let reason = |(index, step): (usize, &Step)| {
-            let part = match (draft.replayed(), step.refusal()) {
+            let part = match (self.replayed(), step.refusal()) {
                 (Some(model), _) => {
                     backends::Part::Nnapi(model.extract(program, &step.reads, &step.makes))
                 }
@@ -121,7 +130,7 @@ impl Draft {
             };
             compiler.accepts(&part).err()
         };
-        Self { reasons: program.steps.iter().enumerate().map(reason).collect(), ..draft }
+        self.reasons = program.steps.iter().enumerate().map(reason).collect();
     }
 
     /// The model, if the device takes its operations as they are.
@@ -157,10 +166,17 @@ impl Draft {
     }
 
     /// Also sets what `stage` reads and makes to what the device does.
-    fn for_device(&self, part: &Part, taps: bool, stage: &mut Stage) -> backends::Part {
+    fn for_device(&self, part: &Part, style: Style, stage: &mut Stage) -> backends::Part {
         let program = &self.reading.program;
-        let inner = part.steps.iter().flat_map(|&step| program.steps[step].makes.clone());
-        let edges: Vec<Id> = if taps { inner.collect() } else { part.makes.clone() };
+        let mut edges = part.makes.clone();
+        if let Style::Tapped { first, end } = style {
+            let tapped = part.steps.iter().filter(|step| (first..end).contains(step));
+            edges.extend(
+                tapped
+                    .flat_map(|&step| &program.steps[step].makes)
+                    .filter(|id| !part.makes.contains(id)),
+            );
+        }
         let Some(model) = self.replayed() else {
             return backends::Part::Graph(self.graph(part, edges, stage));
         };

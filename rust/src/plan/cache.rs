@@ -135,7 +135,8 @@ impl Cache {
         };
         let describe = |file: fs::DirEntry| {
             let metadata = file.metadata().ok()?;
-            Some((metadata.modified().ok()?, metadata.len(), file.path()))
+            let inside = list(&file.path()).filter_map(|file| Some(file.metadata().ok()?.len()));
+            Some((metadata.modified().ok()?, metadata.len() + inside.sum::<u64>(), file.path()))
         };
         let listing = list(&newest.with_file_name(""))
             .filter(is_entry)
@@ -146,10 +147,20 @@ impl Cache {
         for (_, len, path) in files {
             total += len;
             if total > self.limit {
-                fs::remove_file(path).ok();
+                remove_unused(&path).ok();
             }
         }
     }
+}
+
+/// A driver's folder has a shared lock on it while a session needs it.
+fn remove_unused(path: &Path) -> std::io::Result<()> {
+    if !path.is_dir() {
+        return fs::remove_file(path);
+    }
+    let folder = File::open(path)?;
+    folder.try_lock()?;
+    fs::remove_dir_all(path)
 }
 
 fn read<T: Message + Default>(path: &Path, key: &str) -> Option<T> {

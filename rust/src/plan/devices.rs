@@ -2,6 +2,7 @@
 
 use super::Options;
 use crate::backends::nnapi::{self, Nnapi};
+use crate::backends::nnrt::{self, Nnrt};
 use crate::backends::qnn::{self, Driver, Qnn, Unit};
 use crate::backends::{Accelerator, Device, Location, litert, onnxruntime};
 use crate::error::{Error, Result};
@@ -16,6 +17,7 @@ pub struct Libraries {
     pub litert: Location,
     pub qnn: qnn::Libraries,
     pub nnapi: nnapi::Libraries,
+    pub nnrt: nnrt::Libraries,
 }
 
 /// A device or engine that cannot be used, and why.
@@ -37,6 +39,10 @@ pub fn discover(libraries: &Libraries) -> (Vec<Device>, Vec<Absence>) {
     match nnapi::Driver::all(&libraries.nnapi) {
         Ok(drivers) => devices.extend(drivers.iter().map(|driver| driver.device.clone())),
         Err(error) => missing(nnapi::BACKEND, error),
+    }
+    match nnrt::Driver::all(&libraries.nnrt) {
+        Ok(drivers) => devices.extend(drivers.iter().map(|driver| driver.device.clone())),
+        Err(error) => missing(nnrt::BACKEND, error),
     }
     let onnx = onnxruntime::Engine::open(&libraries.onnxruntime)
         .map(|engine| (engine.library.clone(), format!("ONNX Runtime {}", engine.version)))
@@ -64,8 +70,9 @@ pub enum Wanted {
     Auto,
     Cpu,
     Qnn(Option<Unit>),
-    /// With the id of a device.
+    /// With the id of a device, like the next.
     Nnapi(Option<String>),
+    Nnrt(Option<String>),
 }
 
 impl Wanted {
@@ -76,11 +83,13 @@ impl Wanted {
             CPU => Ok(Self::Cpu),
             nnapi::BACKEND => Ok(Self::Nnapi(None)),
             _ if device.starts_with("nnapi:") => Ok(Self::Nnapi(Some(device.into()))),
+            nnrt::BACKEND => Ok(Self::Nnrt(None)),
+            _ if device.starts_with("nnrt:") => Ok(Self::Nnrt(Some(device.into()))),
             _ if device == "qnn" || unit.is_some() => Ok(Self::Qnn(unit)),
             _ => {
                 let ids = Unit::ALL.map(Unit::device_id).join(", ");
                 let known = format!(
-                    "this version of npuasync has auto, cpu, qnn, {ids}, nnapi and nnapi:<name>"
+                    "this version of npuasync has auto, cpu, qnn, {ids}, nnapi, nnapi:<name>, nnrt and nnrt:<name>"
                 );
                 Err(Error::device("npuasync", format!("there is no device {device:?}; {known}")))
             }
@@ -94,6 +103,7 @@ impl Wanted {
             Self::Qnn(unit) => return Ok(*unit),
             Self::Cpu => "the CPU",
             Self::Nnapi(_) => "NNAPI",
+            Self::Nnrt(_) => "NNRt",
         };
         Err(Error::Unsupported(format!(
             "the model is compiled for QNN and cannot run on {other}; use device=\"qnn\", \
@@ -131,6 +141,12 @@ impl Wanted {
                 options.performance(),
                 options.cache.driver_folder(),
             )),
+            Self::Nnrt(id) => Box::new(Nnrt::new(
+                nnrt::Driver::open(&libraries.nnrt, id.as_deref())?,
+                options.nnrt.unwrap_or_default(),
+                options.performance(),
+                options.cache.driver_folder(),
+            )),
         }))
     }
 
@@ -140,9 +156,13 @@ impl Wanted {
             nnapi::Driver::open(&libraries.nnapi, None)
                 .is_ok_and(|driver| driver.device.is_hardware)
         };
+        let has_nnrt = || {
+            nnrt::Driver::open(&libraries.nnrt, None).is_ok_and(|driver| driver.device.is_hardware)
+        };
         match qnn {
             Some(Ok(_)) => Ok(Self::Qnn(None)),
             _ if libraries.nnapi.on_android && has_nnapi() => Ok(Self::Nnapi(None)),
+            _ if libraries.nnrt.on_openharmony && has_nnrt() => Ok(Self::Nnrt(None)),
             Some(Err(error)) => Err(format!("no NPU was found: {error}")),
             None => Err("this machine has no NPU".into()),
         }

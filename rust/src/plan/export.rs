@@ -20,6 +20,7 @@ impl Plan {
             performance: options.performance.clone().unwrap_or_default(),
             soc_model: options.soc_model,
             nnapi: options.nnapi,
+            nnrt: options.nnrt,
             ..Export::default()
         };
         match &self.origin {

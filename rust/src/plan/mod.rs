@@ -32,7 +32,7 @@ pub use devices::{Absence, CPU, Libraries, discover};
 pub use open::Source;
 pub use options::Options;
 pub use placement::{Placement, Status, Warning};
-pub use recipe::{NamedShape, NamedShapes, Shapes};
+pub use recipe::Shapes;
 pub use validate::Signature;
 pub use verify::Report;
 

@@ -134,7 +134,9 @@ impl Opening {
                     && model.needs_no_engine()
                     && (format == Format::Nnapi || !model.has_engine());
                 let found = is_stranded.then(|| {
-                    Wanted::Nnapi(None).accelerator(&model.libraries, &options).ok()?.ok()
+                    [Wanted::Nnapi(None), Wanted::Nnrt(None)]
+                        .iter()
+                        .find_map(|any| any.accelerator(&model.libraries, &options).ok()?.ok())
                 });
                 found.flatten().ok_or(error)?
             }

@@ -3,12 +3,13 @@
 use super::cache::Cache;
 use super::recipe::{Export, NamedShapes, Shapes};
 use super::{Signature, sample};
-use crate::backends::{Performance, nnapi};
+use crate::backends::{Performance, nnapi, nnrt};
 use crate::error::{Error, Result};
 use crate::tensor::{Shape, byte_len};
 
 /// What is `None` or empty comes from an export, or has its default.
 #[derive(Clone, Default)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Options {
     pub device: String,
     pub graph: Option<String>,
@@ -20,6 +21,7 @@ pub struct Options {
     pub soc_model: Option<u32>,
     pub share_weights: Option<bool>,
     pub nnapi: Option<nnapi::Settings>,
+    pub nnrt: Option<nnrt::Settings>,
 }
 
 impl Options {
@@ -37,6 +39,7 @@ impl Options {
         self.performance.get_or_insert(export.performance.clone());
         self.soc_model = self.soc_model.or(export.soc_model);
         self.nnapi = self.nnapi.or(export.nnapi);
+        self.nnrt = self.nnrt.or(export.nnrt);
         if self.shapes.is_empty() {
             self.shapes.clone_from(&export.shapes);
         }

@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use prost::Message;
 
-use crate::backends::nnapi;
+use crate::backends::{nnapi, nnrt};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{dtype_of, element_type_of};
 use crate::graph::Label;
@@ -156,16 +156,20 @@ pub struct Export {
     pub verdicts: Vec<Verdict>,
     #[prost(message, optional, tag = "11")]
     pub nnapi: Option<nnapi::Settings>,
+    #[prost(message, optional, tag = "12")]
+    pub nnrt: Option<nnrt::Settings>,
 }
 
 /// One entry of the `shapes` option.
 #[derive(Clone, Message)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject), pyo3(transparent))]
 pub struct NamedShapes {
     #[prost(message, repeated, tag = "1")]
     pub inputs: Vec<NamedShape>,
 }
 
 #[derive(Clone, Message)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject), pyo3(from_item_all))]
 pub struct NamedShape {
     #[prost(string, tag = "1")]
     pub name: String,

@@ -91,28 +91,34 @@ impl Target {
         Ok(Report { placement, precision, outputs, first_divergence })
     }
 
-    /// Compiles again with every value as an output. If each of the device's is close enough, the
-    /// errors add up only in the node that makes `bad_output`.
+    /// Compiles again with every value as an output, as many at a time as the device allows. If
+    /// each of the device's is close enough, the errors add up only in the node that makes
+    /// `bad_output`.
     fn first_divergence(
         &self,
         shapes: &Shapes,
         inputs: &[Tensor],
         bad_output: &str,
     ) -> Result<Option<Label>> {
-        let build = self.build(std::slice::from_ref(shapes), Style::Tapped)?.value;
-        let (variant, binary) = (&build.variants[0], self.load_binary(&build)?);
-        let expected = Reference::new(self, variant)?.run(inputs)?;
-        let mut differences =
-            compare_stages(variant, binary.as_deref(), &expected, Guards::IntegerInputs)?;
-        differences.retain(|(spec, found)| !Output::new(&spec.name, found, variant).ok);
-        let program = self.read(shapes)?.program;
-        let is_bad = |name: &String| {
-            name == bad_output || differences.iter().any(|(spec, _)| spec.name == *name)
-        };
-        let step = program
-            .steps
-            .iter()
-            .find(|step| step.makes.iter().any(|&id| is_bad(&program.edges[id].name)));
-        Ok(step.and_then(|step| step.principal()).cloned())
+        let (program, count) = (self.read(shapes)?.program, self.accelerator.most_taps());
+        for (page, steps) in program.steps.chunks(count).enumerate() {
+            let style = Style::Tapped { first: page * count, end: page * count + steps.len() };
+            let build = self.build(std::slice::from_ref(shapes), style)?.value;
+            let (variant, binary) = (&build.variants[0], self.load_binary(&build)?);
+            let expected = Reference::new(self, variant)?.run(inputs)?;
+            let mut differences =
+                compare_stages(variant, binary.as_deref(), &expected, Guards::IntegerInputs)?;
+            differences.retain(|(spec, found)| !Output::new(&spec.name, found, variant).ok);
+            let is_bad = |name: &String| {
+                name == bad_output || differences.iter().any(|(spec, _)| spec.name == *name)
+            };
+            if let Some(step) = steps
+                .iter()
+                .find(|step| step.makes.iter().any(|&id| is_bad(&program.edges[id].name)))
+            {
+                return Ok(step.principal().cloned());
+            }
+        }
+        Ok(None)
     }
 }

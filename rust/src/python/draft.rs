@@ -10,28 +10,11 @@ use pyo3::pybacked::PyBackedBytes;
 
 use super::call::{Call, Work};
 use super::inputs;
-use crate::backends::nnapi;
 use crate::error::{Error, Result};
 use crate::formats::nnapi::Parts;
-use crate::plan::{Cache, Libraries, NamedShape, NamedShapes, Options, Plan, Source};
+use crate::plan::{Libraries, Options, Plan, Source};
 use crate::scheduler::{Input, Lane, Limits, Promise, background};
 use crate::tensor::Tensor;
-
-#[derive(FromPyObject)]
-pub struct Settings {
-    device: String,
-    graph: Option<String>,
-    max_queue: usize,
-    workers: Option<usize>,
-    threads: Option<usize>,
-    fallback: Option<bool>,
-    shapes: Vec<Vec<(String, Vec<u64>)>>,
-    cache: Cache,
-    performance: Option<String>,
-    soc_model: Option<u32>,
-    share_weights: Option<bool>,
-    nnapi: Option<nnapi::Settings>,
-}
 
 #[pyclass(frozen, module = "npuasync._core")]
 pub struct Draft {
@@ -53,7 +36,7 @@ enum Given {
 }
 
 #[pyfunction]
-pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> PyResult<Call> {
+pub fn open(model: &Bound<PyAny>, settings: &Bound<PyAny>, libraries: Libraries) -> PyResult<Call> {
     let shared = Bytes::from_owner::<PyBackedBytes>;
     let source = match model.extract()? {
         Given::Bytes(bytes) => Source::Bytes(shared(bytes)),
@@ -72,37 +55,7 @@ pub fn open(model: &Bound<PyAny>, settings: Settings, libraries: Libraries) -> P
         }
         Given::File(path) => Source::File(path),
     };
-    let Settings {
-        device,
-        graph,
-        max_queue,
-        workers,
-        threads,
-        fallback,
-        shapes,
-        cache,
-        performance,
-        soc_model,
-        share_weights,
-        nnapi,
-    } = settings;
-    let named = |entry: Vec<_>| NamedShapes {
-        inputs: entry.into_iter().map(|(name, sizes)| NamedShape { name, sizes }).collect(),
-    };
-    let shapes = shapes.into_iter().map(named).collect();
-    let options = Options {
-        device,
-        graph,
-        threads,
-        fallback,
-        shapes,
-        cache,
-        performance,
-        soc_model,
-        share_weights,
-        nnapi,
-    };
-    let limits = Limits { max_queue, workers, threads };
+    let (options, limits): (Options, Limits) = (settings.extract()?, settings.extract()?);
     let open = move || {
         Ok(Draft { plan: Mutex::new(Some(Plan::open(source, options, libraries)?)), limits })
     };

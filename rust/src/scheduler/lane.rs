@@ -10,6 +10,7 @@ use crate::plan::{CPU, Plan, Signature, Status};
 use crate::process::{cores, generation};
 
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Limits {
     pub max_queue: usize,
     /// Concurrent runs, where the caller chose them.

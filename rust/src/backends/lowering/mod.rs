@@ -3,8 +3,11 @@
 
 pub mod ranks;
 pub mod storage;
+mod substitutes;
 
 use std::collections::{HashMap, HashSet};
+
+pub use substitutes::substitute;
 
 use crate::graph::passes::Arithmetic;
 use crate::graph::{Builder, Graph, Id, Node, Op, Port, Refusable, Term, Value};

@@ -183,7 +183,7 @@ fn per_channel(op: &Op, weights: &Value) -> Option<Value> {
 }
 
 /// In 32 bits, with the product of the other two scales.
-pub fn bias(bias: &Value, input: &Value, weights: &Value) -> Option<Value> {
+fn bias(bias: &Value, input: &Value, weights: &Value) -> Option<Value> {
     let (input, weights) = (input.quantization.as_ref()?, weights.quantization.as_ref()?);
     let scales: Vec<f32> = weights.scales.iter().map(|scale| scale * input.scales[0]).collect();
     let steps = bias.reals()?.into_iter().zip(scales.iter().cycle());
@@ -197,5 +197,15 @@ pub fn bias(bias: &Value, input: &Value, weights: &Value) -> Option<Value> {
     Some(Value {
         quantization: Some(quantization),
         ..Value::constant(DType::I32, &bias.shape, steps)
+    })
+}
+
+/// For the operands of a fully connected layer.
+pub fn bias_or_zeros<'b>(inputs: &[Term<'b>]) -> Term<'b> {
+    inputs.get(2).copied().unwrap_or_else(|| {
+        let (input, weights) = (inputs[0].value(), inputs[1].value());
+        let zeros =
+            Value::constant(input.real_dtype(), &weights.shape[..1], vec![0.0; weights.shape[0]]);
+        inputs[0].builder.add(bias(&zeros, &input, &weights).unwrap_or(zeros))
     })
 }

@@ -144,7 +144,11 @@ impl Accelerator for Nnapi {
                 self.cache_folder.as_deref().map(|folder| (folder, self.token(id, &name, &model)));
             let compilation =
                 Compilation::new(Model::new(self.driver, model)?, &self.settings, cache)?;
-            Ok((name, Arc::new(Compiled::new(compilation, self.settings.run_timeout))))
+            Ok((
+                name,
+                Arc::new(Compiled::new(compilation, self.settings.run_timeout))
+                    as Arc<dyn Executable>,
+            ))
         };
         Ok(Box::new(models.by_name.into_iter().map(compile).collect::<Result<HashMap<_, _>>>()?))
     }
@@ -174,11 +178,5 @@ impl Compiler for &Nnapi {
             models.by_name.insert(name.clone(), model);
         }
         Ok(models.encode_to_vec().into())
-    }
-}
-
-impl Binary for HashMap<String, Arc<Compiled>> {
-    fn part(&self, name: &str) -> Option<Result<Arc<dyn Executable>>> {
-        Some(Ok(self.get(name)?.clone()))
     }
 }

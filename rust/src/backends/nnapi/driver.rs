@@ -5,8 +5,8 @@ use std::ptr::{null, null_mut};
 
 use super::sys::{self, Functions, Handle};
 use super::{BACKEND, Libraries, call};
-use crate::backends::Device;
 use crate::backends::library::{Library, Started, c_text};
+use crate::backends::{Device, choose};
 use crate::error::{Error, Result};
 
 pub struct Driver {
@@ -33,14 +33,7 @@ impl Driver {
 
     /// By its id, or else the first.
     pub fn open(libraries: &Libraries, id: Option<&str>) -> Result<&'static Self> {
-        let all = Self::all(libraries)?;
-        all.iter().find(|driver| id.is_none_or(|id| driver.device.id == id)).ok_or_else(|| {
-            let ids: Vec<&str> = all.iter().map(|driver| driver.device.id).collect();
-            Error::device(
-                BACKEND,
-                format!("there is no device {:?}; NNAPI has {ids:?}", id.unwrap_or_default()),
-            )
-        })
+        choose(Self::all(libraries)?, |driver| &driver.device, id)
     }
 
     fn list(library: &Library, on_android: bool) -> Result<Vec<Self>> {

@@ -5,8 +5,8 @@ use std::ptr::{null, null_mut};
 use parking_lot::Mutex;
 
 use super::handles::{Compilation, Owned, type_of};
-use super::{BACKEND, call, staging, sys};
-use crate::backends::{Executable, Load};
+use super::{BACKEND, call, sys};
+use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
 use crate::formats::nnapi::{Operand, Port};
 use crate::tensor::{DType, Memory, Shape, TensorRef, TensorSpec, Tensors, byte_len};

@@ -3,12 +3,13 @@
 
 use std::ffi::CString;
 use std::path::Path;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use bytes::Bytes;
 
 use super::sys::{self, Handle};
 use super::{Driver, Settings, call};
+use crate::backends::library::start_of;
 use crate::error::{Error, Result};
 use crate::formats::nnapi::{self, Operand, Port};
 
@@ -39,11 +40,6 @@ impl Drop for Owned {
         // SAFETY: by the contract of `create`.
         unsafe { (self.free)(self.raw) }
     }
-}
-
-/// NNAPI refuses an address for no elements.
-pub fn start_of<T>(items: &[T]) -> *const T {
-    if items.is_empty() { null() } else { items.as_ptr() }
 }
 
 /// It points into `dims`.

@@ -6,7 +6,6 @@ mod executable;
 mod handles;
 mod lower;
 mod operations;
-mod staging;
 mod sys;
 mod writer;
 

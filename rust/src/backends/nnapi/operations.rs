@@ -71,9 +71,9 @@ impl Writer<'_> {
             }
             Op::Unary(unary) => unary_name(unary)?,
             Op::Binary(binary @ (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div)) => {
-                return self.add_fusing(binary_name(binary), &inputs, &[], output);
+                return self.add_fusing(binary.usual_name(), &inputs, &[], output);
             }
-            Op::Binary(binary) => binary_name(binary),
+            Op::Binary(binary) => binary.usual_name(),
             Op::Clip { min, max } => return self.clip(x, min, max, is_sole_reader),
             Op::Select => {
                 inputs = inputs
@@ -131,10 +131,7 @@ impl Writer<'_> {
                 return self.add_numeric("CONCATENATION", inputs, &axis, output);
             }
             Op::Slice(ref spans) => {
-                let ends = spans
-                    .iter()
-                    .zip(&output.shape)
-                    .map(|(span, count)| span.start + (count - 1) * span.stride + 1);
+                let ends = spans.iter().zip(&output.shape).map(|(span, &count)| span.end(count));
                 let lists = [
                     self.list(spans.iter().map(|it| it.start)),
                     self.list(ends),
@@ -230,12 +227,8 @@ impl Writer<'_> {
             self.ints([pads[1][0], pads[1][1], pads[0][0], pads[0][1], strides[1], strides[0]]);
         let (channels, is_dilated) = (self.value(x).shape[3], *dilations != [1, 1]);
         let (name, order, extra) = match node.op {
-            Op::Pool(_, _)
-                if (0..2).any(|axis| pads[axis].iter().any(|&pad| pad >= size[axis])) =>
-            {
-                return Err("its padding is as wide as its window".into());
-            }
             Op::Pool(pooling, _) => {
+                window.check_pads()?;
                 let name = if pooling == Pooling::Max { "MAX_POOL_2D" } else { "AVERAGE_POOL_2D" };
                 let size = self.ints([size[1], size[0]]);
                 return self.add_fusing(name, &[&[x], &sliding[..], &size].concat(), &[], output);
@@ -275,25 +268,4 @@ fn unary_name(unary: Unary) -> Refusable<&'static str> {
         Unary::Tanh => "TANH",
         other => return Err(format!("NNAPI has no {other:?}")),
     })
-}
-
-fn binary_name(binary: Binary) -> &'static str {
-    match binary {
-        Binary::Add => "ADD",
-        Binary::Sub => "SUB",
-        Binary::Mul => "MUL",
-        Binary::Div => "DIV",
-        Binary::Pow => "POW",
-        Binary::Min => "MINIMUM",
-        Binary::Max => "MAXIMUM",
-        Binary::Prelu => "PRELU",
-        Binary::And => "LOGICAL_AND",
-        Binary::Or => "LOGICAL_OR",
-        Binary::Equal => "EQUAL",
-        Binary::NotEqual => "NOT_EQUAL",
-        Binary::Less => "LESS",
-        Binary::LessEqual => "LESS_EQUAL",
-        Binary::Greater => "GREATER",
-        Binary::GreaterEqual => "GREATER_EQUAL",
-    }
 }

@@ -2,8 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::backends::library::Library;
-use crate::error::Result;
+use crate::backends::library::functions;
 
 pub type Handle = *mut c_void;
 pub type Status = c_int;
@@ -56,38 +55,8 @@ pub struct ChannelScales {
     pub scales: *const f32,
 }
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)* @later $($late:ident($($late_argument:ty),*);)*) => {
-        #[expect(non_snake_case, reason = "the names of the C functions")]
-        pub struct Functions {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            $(pub $late: Option<unsafe extern "C" fn($($late_argument),*) -> Status>,)*
-        }
-
-        impl Functions {
-            /// # Safety
-            /// The library must be NNAPI.
-            pub unsafe fn find(library: &Library) -> Result<Self> {
-                // SAFETY: these are the functions' types in NNAPI.
-                Ok(unsafe {
-                    Self {
-                        $($name: library.function(concat!("ANeuralNetworks", stringify!($name)))?,)*
-                        $($late: library.function(concat!("ANeuralNetworks", stringify!($late))).ok(),)*
-                    }
-                })
-            }
-        }
-
-        /// Each name with its arguments, and whether it may be absent.
-        #[cfg(test)]
-        pub const DECLARED: &[(&str, &[&str], bool)] = &[
-            $((stringify!($name), &[$(stringify!($argument)),*], false),)*
-            $((stringify!($late), &[$(stringify!($late_argument)),*], true),)*
-        ];
-    };
-}
-
 functions! {
+    "ANeuralNetworks";
     _getDeviceCount(*mut u32) -> Status;
     _getDevice(u32, *mut Handle) -> Status;
     Device_getName(Handle, *mut *const c_char) -> Status;

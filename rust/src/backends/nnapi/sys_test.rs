@@ -3,32 +3,20 @@
 use std::mem::offset_of;
 
 use super::*;
-use crate::backends::measured_abi;
+use crate::backends::measured::{measured, plain_type};
 use crate::formats::nnapi::codes;
-
-/// A type as both languages can name it. Every handle and buffer is an address.
-fn plain(name: &str) -> &str {
-    match name {
-        _ if name.contains('*') || name == "Handle" => "address",
-        "int" | "int32_t" | "ANeuralNetworksOperationType" => "i32",
-        "uint32_t" => "u32",
-        "uint64_t" => "u64",
-        "size_t" => "usize",
-        other => other,
-    }
-}
 
 #[test]
 fn functions_match_the_headers() {
-    let Some(abi) = measured_abi("nnapi") else { return };
+    let Some(abi) = measured("nnapi_abi") else { return };
     for (name, arguments, is_optional) in DECLARED {
-        let theirs = &abi["functions"][format!("ANeuralNetworks{name}")];
+        let theirs = &abi["functions"][name];
         let types = theirs["params"]
             .as_array()
             .unwrap()
             .iter()
-            .map(|it| plain(it["type"].as_str().unwrap()));
-        assert!(types.eq(arguments.iter().map(|it| plain(it))), "{name}");
+            .map(|it| plain_type(it["type"].as_str().unwrap()));
+        assert!(types.eq(arguments.iter().map(|it| plain_type(it))), "{name}");
         assert_eq!(*is_optional, theirs["api_level"].as_i64().unwrap() > LEVEL_3, "{name}");
     }
 }
@@ -36,7 +24,7 @@ fn functions_match_the_headers() {
 #[test]
 #[cfg(target_pointer_width = "64")]
 fn structs_match_the_headers() {
-    let Some(abi) = measured_abi("nnapi") else { return };
+    let Some(abi) = measured("nnapi_abi") else { return };
     let layout = |name: &str| abi["structs"][format!("ANeuralNetworks{name}")]["64bit"].clone();
     let (operand, scales) = (layout("OperandType"), layout("SymmPerChannelQuantParams"));
     assert_eq!(operand["size"], size_of::<OperandType>());
@@ -49,7 +37,7 @@ fn structs_match_the_headers() {
 
 #[test]
 fn codes_match_the_headers() {
-    let Some(abi) = measured_abi("nnapi") else { return };
+    let Some(abi) = measured("nnapi_abi") else { return };
     let code =
         |kind: &str, name: &str| abi["enums"][kind][format!("ANEURALNETWORKS_{name}")].as_i64();
     for (name, theirs) in abi["enums"]["OperationCode"].as_object().unwrap() {

@@ -39,15 +39,11 @@ impl<'g> Writer<'g> {
     pub fn alone(mut self, node: &Node) -> Refusable<Model> {
         self.write(node, false)?;
         let mut inputs: Vec<u32> =
-            node.inputs.iter().filter_map(|id| self.operands.get(id).copied()).collect();
-        let first = inputs.first().copied();
-        inputs.retain(|&operand| self.model.operand(operand).data.is_none());
-        inputs.sort_unstable();
-        inputs.dedup();
+            node.varying_inputs(self.values).iter().map(|id| self.operands[id]).collect();
         // A model needs an input.
-        if let Some(first) = first.filter(|_| inputs.is_empty()) {
-            self.model.operands[first as usize].data = None;
-            inputs.push(first);
+        if inputs.is_empty() {
+            inputs.push(self.operands[&node.inputs[0]]);
+            self.model.operands[inputs[0] as usize].data = None;
         }
         let port = |operand| Port::new(operand, String::new());
         let outputs = vec![port(self.operands[&node.output])];
@@ -56,19 +52,12 @@ impl<'g> Writer<'g> {
 
     /// Callers see the types of `original`.
     pub fn finish(self, lowered: &Graph, original: &Graph) -> Model {
-        let ports = |ours: &[graph::Port], theirs: &[graph::Port]| {
-            let port = |port: &graph::Port| {
-                let seen = theirs
-                    .iter()
-                    .find(|other| other.name == port.name)
-                    .expect("lowering keeps names");
-                Port::new(self.operands[&port.id], port.name.clone())
-                    .seen_as(original.values[seen.id].dtype)
-            };
-            ours.iter().map(port).collect()
+        let port = |port: &graph::Port| {
+            Port::new(self.operands[&port.id], port.name.clone())
+                .seen_as(original.port_named(&port.name).dtype)
         };
-        let (inputs, outputs) =
-            (ports(&lowered.inputs, &original.inputs), ports(&lowered.outputs, &original.outputs));
+        let [inputs, outputs] =
+            [&lowered.inputs, &lowered.outputs].map(|side| side.iter().map(port).collect());
         Model { inputs, outputs, ..self.model }
     }
 

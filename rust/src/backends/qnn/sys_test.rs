@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use super::*;
-use crate::backends::measured_abi;
+use crate::backends::measured::measured;
 use crate::backends::qnn::names::{chip_name, error_name};
 
 /// Compares fields of a Rust struct with members of a C struct that starts `base` bytes into it.
@@ -19,7 +19,7 @@ macro_rules! same_layout {
 
 #[test]
 fn structs_match_the_headers() {
-    let Some(abi) = measured_abi("qnn") else { return };
+    let Some(abi) = measured("qnn_abi") else { return };
     same_layout!(abi, Provider, "QnnInterface_t" + 0;
         backend_id = "backendId", core_version = "apiVersion", functions = "v2_32");
     same_layout!(abi, SystemProvider, "QnnSystemInterface_t" + 0;
@@ -87,7 +87,7 @@ fn structs_match_the_headers() {
 
 #[test]
 fn function_slots_match_the_headers() {
-    let Some(abi) = measured_abi("qnn") else { return };
+    let Some(abi) = measured("qnn_abi") else { return };
     macro_rules! same_slots {
         ($ours:ty, $theirs:literal; $($name:ident),+) => {
             $(assert_eq!(abi["function_tables"][$theirs][stringify!($name)], offset_of!($ours, $name) / 8);)+
@@ -104,7 +104,7 @@ fn function_slots_match_the_headers() {
 
 #[test]
 fn constants_match_the_headers() {
-    let Some(abi) = measured_abi("qnn") else { return };
+    let Some(abi) = measured("qnn_abi") else { return };
     let members = |name: &str| {
         let members = abi["enums"][name].as_object().unwrap();
         members

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 
 use crate::devices::{self, DEVICES, Device};
 use crate::engine::Compiled;
-use crate::handles::{self, Handle, Object, alone};
 use crate::model::{Finished, Model};
 use crate::{
-    BAD_DATA, BAD_STATE, OP_FAILED, Outcome, UNEXPECTED_NULL, contract, ensure, export, rules,
+    Api, BAD_DATA, BAD_STATE, Handle, OP_FAILED, Object, Outcome, UNEXPECTED_NULL, ensure, export,
+    rules,
 };
 
 pub struct Compilation {
@@ -34,10 +34,10 @@ impl Compilation {
         devices: Option<Vec<&'static Device>>,
         place: *mut Handle,
     ) -> Outcome {
-        let model = handles::get::<Model>(model)?;
+        let model = Api::get::<Model>(model)?;
         model.finished()?;
         unsafe {
-            handles::create(
+            Api::create(
                 place,
                 Self { model, devices, cache_file: Mutex::default(), finished: OnceLock::new() },
             )
@@ -60,18 +60,18 @@ impl Compilation {
         for operation in operations {
             // Android finds most of these only when it computes.
             rules::check_operands(model, operation).or_else(|rule| {
-                contract(false, &format!("{} {rule}", operation.name())).or(Err(OP_FAILED))
+                Api::contract(false, &format!("{} {rule}", operation.name())).or(Err(OP_FAILED))
             })?;
             numbers().add(&format!("operations.{}", operation.name()), 1);
         }
         numbers().set("relaxed", model.is_relaxed.into());
-        if let Some(path) = &*alone(&self.cache_file)? {
+        if let Some(path) = &*Api::alone(&self.cache_file)? {
             let digest = format!(
                 "{:x}",
                 BuildHasherDefault::<DefaultHasher>::default().hash_one(model.seal())
             );
             match std::fs::read_to_string(path).ok().filter(|known| !known.is_empty()) {
-                Some(known) => contract(known == digest, "a cache token stands for one model")
+                Some(known) => Api::contract(known == digest, "a cache token stands for one model")
                     .map(|()| numbers().add("cache_hits", 1))
                     .map(drop)?,
                 None => drop(std::fs::write(path, digest)),
@@ -82,7 +82,7 @@ impl Compilation {
 }
 
 fn unfinished(handle: Handle) -> Outcome<Arc<Compilation>> {
-    let compilation = handles::get::<Compilation>(handle)?;
+    let compilation = Api::get::<Compilation>(handle)?;
     ensure(compilation.finished.get().is_none(), BAD_STATE).map(|()| compilation)
 }
 
@@ -100,7 +100,7 @@ export! {
     }
 
     fn Compilation_free(compilation: Handle) {
-        handles::free::<Compilation>(compilation)
+        Api::free::<Compilation>(compilation)
     }
 
     fn Compilation_setPreference(compilation: Handle, preference: i32) {
@@ -119,7 +119,7 @@ export! {
         ensure(!folder.is_null() && !token.is_null(), UNEXPECTED_NULL)?;
         let (folder, token) = unsafe { (CStr::from_ptr(folder).to_string_lossy(), *token) };
         let name: String = token.map(|byte| format!("{byte:02x}")).concat();
-        *alone(&unfinished(compilation)?.cache_file)? = Some(PathBuf::from(&*folder).join(name));
+        *Api::alone(&unfinished(compilation)?.cache_file)? = Some(PathBuf::from(&*folder).join(name));
         Ok(())
     }
 

@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 
 use npuasync::formats::nnapi::{Model, Operation};
 
-use crate::handles::Handle;
-use crate::{BAD_DATA, Outcome, UNEXPECTED_NULL, engine, ensure, export, give, list, rules};
+use crate::{Api, BAD_DATA, Handle, Outcome, UNEXPECTED_NULL, engine, ensure, export, rules};
 
 const RUNTIME_LEVEL: i64 = 1_000_008;
 
@@ -39,7 +38,7 @@ fn get(handle: Handle) -> Outcome<&'static Device> {
 
 pub unsafe fn chosen(handles: *const Handle, count: u32) -> Outcome<Vec<&'static Device>> {
     ensure(!handles.is_null(), UNEXPECTED_NULL)?;
-    let handles = unsafe { list(handles, count as usize) }?;
+    let handles = unsafe { Api::list(handles, count as usize) }?;
     ensure((1..handles.len()).all(|index| !handles[..index].contains(&handles[index])), BAD_DATA)?;
     handles.iter().map(|&handle| get(handle)).collect()
 }
@@ -64,27 +63,27 @@ extern "C" fn runtime_level() -> i64 {
 
 export! {
     fn _getDeviceCount(count: *mut u32) {
-        unsafe { give(count, DEVICES.len() as u32) }
+        unsafe { Api::give(count, DEVICES.len() as u32) }
     }
 
     fn _getDevice(index: u32, device: *mut Handle) {
-        unsafe { give(device, std::ptr::from_ref(DEVICES.get(index as usize).ok_or(BAD_DATA)?).addr()) }
+        unsafe { Api::give(device, std::ptr::from_ref(DEVICES.get(index as usize).ok_or(BAD_DATA)?).addr()) }
     }
 
     fn Device_getName(device: Handle, name: *mut *const c_char) {
-        unsafe { give(name, get(device)?.name.as_ptr()) }
+        unsafe { Api::give(name, get(device)?.name.as_ptr()) }
     }
 
     fn Device_getVersion(device: Handle, version: *mut *const c_char) {
-        get(device).and_then(|_| unsafe { give(version, c"simulator".as_ptr()) })
+        get(device).and_then(|_| unsafe { Api::give(version, c"simulator".as_ptr()) })
     }
 
     fn Device_getType(device: Handle, kind: *mut i32) {
-        unsafe { give(kind, get(device)?.kind) }
+        unsafe { Api::give(kind, get(device)?.kind) }
     }
 
     fn Device_getFeatureLevel(device: Handle, level: *mut i64) {
-        unsafe { give(level, get(device)?.level) }
+        unsafe { Api::give(level, get(device)?.level) }
     }
 
     fn Device_wait(device: Handle) {

@@ -1,48 +1,18 @@
 //! The arithmetic: a model is decoded into npuasync's graph, which ONNX Runtime computes.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::sync::LazyLock;
-use std::time::Duration;
 
-use npuasync::backends::onnxruntime::{Engine, Translated};
-use npuasync::backends::{Executable, Load, Location};
+use npuasync::backends::Executable;
+use npuasync::backends::onnxruntime::Translated;
 use npuasync::formats::nnapi::{Model, Operand, Operation, codes};
 use npuasync::tensor::{TensorRef, Tensors};
+use simulator::engine::{self, ON_ONE_THREAD};
 
 use crate::{OP_FAILED, Outcome};
 
 pub static IS_INSTANT: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("NNAPI_SIM_INSTANT").is_some());
-
-static ENGINE: LazyLock<npuasync::error::Result<&Engine>> = LazyLock::new(|| {
-    // ONNX Runtime uploads telemetry unless this is set before it starts.
-    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_none_or(|value| value != "1") {
-        unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
-    }
-    let path = std::env::var_os("NNAPI_SIM_ORT_LIBRARY").map(PathBuf::from).or_else(find_in_python);
-    Engine::open(&Location {
-        path,
-        search: "Set NNAPI_SIM_ORT_LIBRARY to ONNX Runtime's library.".into(),
-    })
-});
-
-/// Among the packages from which this process has mapped any file.
-fn find_in_python() -> Option<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let root = |line: &str| {
-        Some(format!("{}-packages", line[line.find('/')?..].rsplit_once("-packages/")?.0))
-    };
-    let mut files = maps
-        .lines()
-        .filter_map(root)
-        .flat_map(|root| std::fs::read_dir(root + "/onnxruntime/capi"))
-        .flatten()
-        .flatten();
-    files
-        .find(|file| file.file_name().to_string_lossy().starts_with("libonnxruntime.so"))
-        .map(|file| file.path())
-}
 
 fn failed(error: impl std::fmt::Display) -> i32 {
     eprintln!("nnapi-sim: {error}");
@@ -104,8 +74,12 @@ fn with_androids_numbers(mut model: Model) -> Model {
 }
 
 fn translate(model: Model) -> Outcome<Translated> {
-    Translated::load(ENGINE.as_ref().map_err(failed)?, with_androids_numbers(model), Some(1))
-        .map_err(failed)
+    Translated::load(
+        engine::open("NNAPI_SIM_ORT_LIBRARY").map_err(failed)?,
+        with_androids_numbers(model),
+        Some(1),
+    )
+    .map_err(failed)
 }
 
 impl Compiled {
@@ -118,9 +92,10 @@ impl Compiled {
     }
 
     pub fn run(&self, inputs: &[TensorRef]) -> Outcome<Tensors> {
-        let load = Load { crowded: true, expected: Duration::ZERO };
         let mut model = match self {
-            Self::Sized(translated) => return translated.execute(inputs, load).map_err(failed),
+            Self::Sized(translated) => {
+                return translated.execute(inputs, ON_ONE_THREAD).map_err(failed);
+            }
             Self::Open(model) => model.clone(),
         };
         let mut varying = Vec::new();
@@ -134,6 +109,6 @@ impl Compiled {
                 varying.push(input);
             }
         }
-        translate(model)?.execute(&varying, load).map_err(failed)
+        translate(model)?.execute(&varying, ON_ONE_THREAD).map_err(failed)
     }
 }

@@ -8,11 +8,10 @@ use parking_lot::Mutex;
 
 use crate::compilation::{Compilation, record};
 use crate::engine::IS_INSTANT;
-use crate::handles::{self, Handle, Object, alone};
 use crate::memory::Region;
 use crate::model::{OperandType, read_type};
 use crate::{
-    BAD_DATA, BAD_STATE, OUTPUT_INSUFFICIENT_SIZE, Outcome, contract, ensure, export, give,
+    Api, BAD_DATA, BAD_STATE, Handle, OUTPUT_INSUFFICIENT_SIZE, Object, Outcome, ensure, export,
 };
 
 struct Execution {
@@ -53,8 +52,8 @@ impl Object for Event {
 }
 
 fn prepare(handle: Handle, change: impl FnOnce(&Execution, &mut State) -> Outcome) -> Outcome {
-    let execution = handles::get::<Execution>(handle)?;
-    let mut state = alone(&execution.state)?;
+    let execution = Api::get::<Execution>(handle)?;
+    let mut state = Api::alone(&execution.state)?;
     ensure(!state.is_computing && state.results.is_none(), BAD_STATE)?;
     change(&execution, &mut state)
 }
@@ -73,7 +72,7 @@ unsafe fn bind(
         let declared = model.operand(ports.get(index as usize).ok_or(BAD_DATA)?.operand);
         let operand = if given.is_null() { declared.clone() } else { unsafe { read_type(given) }? };
         let storage = |it: &Operand| (it.code, it.scale, it.zero_point);
-        contract(
+        Api::contract(
             storage(&operand) == storage(declared),
             "a binding has the model's type, scale and zero point",
         )?;
@@ -125,7 +124,7 @@ impl Execution {
         let is_apart = |(_, output): &(Operand, Region)| {
             bindings.iter().filter(|(_, other)| other.overlaps(output)).count() <= 1
         };
-        contract(outputs.iter().all(is_apart), "an output overlaps nothing")?;
+        Api::contract(outputs.iter().all(is_apart), "an output overlaps nothing")?;
         let copies: Vec<_> = inputs
             .iter()
             .map(|(operand, region)| {
@@ -137,7 +136,7 @@ impl Execution {
             .map(|(dtype, shape, bytes)| TensorRef { dtype: *dtype, shape, bytes })
             .collect();
         let made = self.compilation.compiled()?.run(&views)?;
-        contract(
+        Api::contract(
             inputs.iter().zip(&views).all(|((_, region), view)| region.bytes() == view.bytes),
             "inputs stay unchanged during a run",
         )?;
@@ -153,7 +152,7 @@ impl Execution {
 
 /// Has `tell` see the shape of an output, even if that did not fit.
 fn read_shape(handle: Handle, index: u32, tell: impl FnOnce(&Shape) -> Outcome) -> Outcome {
-    let execution = handles::get::<Execution>(handle)?;
+    let execution = Api::get::<Execution>(handle)?;
     let state = execution.state.lock();
     let Some(Ok(results)) = state.results.as_ref().filter(|_| !state.is_computing) else {
         return Err(BAD_STATE);
@@ -164,14 +163,14 @@ fn read_shape(handle: Handle, index: u32, tell: impl FnOnce(&Shape) -> Outcome) 
 
 export! {
     fn Execution_create(compilation: Handle, execution: *mut Handle) {
-        let compilation = handles::get::<Compilation>(compilation)?;
+        let compilation = Api::get::<Compilation>(compilation)?;
         let model = compilation.compiled().and(compilation.model.finished()).map(|finished| &finished.model)?;
         let state = State { bindings: vec![None; model.inputs.len() + model.outputs.len()], ..State::default() };
-        unsafe { handles::create(execution, Execution { compilation, state: state.into() }) }
+        unsafe { Api::create(execution, Execution { compilation, state: state.into() }) }
     }
 
     fn Execution_free(execution: Handle) {
-        handles::free::<Execution>(execution)
+        Api::free::<Execution>(execution)
     }
 
     fn Execution_setInput(execution: Handle, index: u32, given: *const OperandType, start: *const u8, len: usize) {
@@ -202,19 +201,19 @@ export! {
     }
 
     fn Execution_compute(execution: Handle) {
-        let execution = handles::get::<Execution>(execution)?;
+        let execution = Api::get::<Execution>(execution)?;
         execution.start().and_then(|()| execution.finish())
     }
 
     fn Execution_burstCompute(execution: Handle, burst: Handle) {
-        let (execution, burst) = (handles::get::<Execution>(execution)?, handles::get::<Burst>(burst)?);
+        let (execution, burst) = (Api::get::<Execution>(execution)?, Api::get::<Burst>(burst)?);
         ensure(Arc::ptr_eq(&execution.compilation, &burst.compilation), BAD_DATA)?;
         let _turn = burst.busy.try_lock().ok_or(BAD_STATE)?;
         execution.start().and_then(|()| execution.finish())
     }
 
     fn Execution_startCompute(execution: Handle, event: *mut Handle) {
-        let (execution, outcome) = (handles::get::<Execution>(execution)?, Arc::new(OnceLock::new()));
+        let (execution, outcome) = (Api::get::<Execution>(execution)?, Arc::new(OnceLock::new()));
         execution.start()?;
         let (running, settled) = (execution.clone(), outcome.clone());
         std::thread::spawn(move || {
@@ -222,36 +221,36 @@ export! {
             drop(running);
             settled.set(outcome)
         });
-        unsafe { handles::create(event, Event { _execution: execution, outcome }) }
+        unsafe { Api::create(event, Event { _execution: execution, outcome }) }
     }
 
     fn Execution_getOutputOperandRank(execution: Handle, index: u32, rank: *mut u32) {
-        read_shape(execution, index, |shape| unsafe { give(rank, shape.len() as u32) })
+        read_shape(execution, index, |shape| unsafe { Api::give(rank, shape.len() as u32) })
     }
 
     fn Execution_getOutputOperandDimensions(execution: Handle, index: u32, dims: *mut u32) {
         read_shape(execution, index, |shape| {
             ensure(!shape.is_empty(), BAD_DATA)?;
-            shape.iter().enumerate().try_for_each(|(axis, &size)| unsafe { give(dims.wrapping_add(axis), size as u32) })
+            shape.iter().enumerate().try_for_each(|(axis, &size)| unsafe { Api::give(dims.wrapping_add(axis), size as u32) })
         })
     }
 
     fn Burst_create(compilation: Handle, burst: *mut Handle) {
-        let compilation = handles::get::<Compilation>(compilation)?;
+        let compilation = Api::get::<Compilation>(compilation)?;
         compilation.compiled()?;
-        unsafe { handles::create(burst, Burst { compilation, busy: Mutex::default() }) }
+        unsafe { Api::create(burst, Burst { compilation, busy: Mutex::default() }) }
     }
 
     fn Burst_free(burst: Handle) {
-        handles::free::<Burst>(burst)
+        Api::free::<Burst>(burst)
     }
 
     fn Event_wait(event: Handle) {
-        *handles::get::<Event>(event)?.outcome.wait()
+        *Api::get::<Event>(event)?.outcome.wait()
     }
 
     fn Event_free(event: Handle) {
-        handles::get::<Event>(event)?.outcome.wait().ok();
-        handles::free::<Event>(event)
+        Api::get::<Event>(event)?.outcome.wait().ok();
+        Api::free::<Event>(event)
     }
 }

@@ -23,15 +23,15 @@ mod compilation;
 mod devices;
 mod engine;
 mod execution;
-mod handles;
 mod memory;
 mod model;
 mod rules;
 
 use std::ffi::c_int;
 
-/// The error is a result code.
-type Outcome<T = ()> = Result<T, c_int>;
+use simulator::{Handle, Object, Outcome, ensure};
+
+type Api = simulator::Checks<UNEXPECTED_NULL, BAD_DATA>;
 
 const UNEXPECTED_NULL: c_int = 3;
 const BAD_DATA: c_int = 4;
@@ -56,30 +56,3 @@ macro_rules! export {
     )*};
 }
 use export;
-
-fn ensure(holds: bool, code: c_int) -> Outcome {
-    holds.then_some(()).ok_or(code)
-}
-
-/// For a rule that Android does not check.
-fn contract(holds: bool, rule: &str) -> Outcome {
-    if !holds {
-        eprintln!("nnapi-sim: broken rule: {rule}");
-        driver_control::numbers().add("violations", 1);
-    }
-    ensure(holds, BAD_DATA)
-}
-
-/// The address must be null exactly if the count is 0.
-unsafe fn list<'a, T>(start: *const T, count: usize) -> Outcome<&'a [T]> {
-    match (start.is_null(), count) {
-        (true, 0) => Ok(&[]),
-        (true, _) => Err(UNEXPECTED_NULL),
-        (false, 0) => Err(BAD_DATA),
-        (false, _) => Ok(unsafe { std::slice::from_raw_parts(start, count) }),
-    }
-}
-
-unsafe fn give<T>(place: *mut T, value: T) -> Outcome {
-    ensure(!place.is_null(), UNEXPECTED_NULL).map(|()| unsafe { place.write(value) })
-}

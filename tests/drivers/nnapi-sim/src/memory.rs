@@ -5,8 +5,7 @@ use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::handles::{self, Handle, Object};
-use crate::{BAD_DATA, Outcome, UNMAPPABLE, contract, ensure, export};
+use crate::{Api, BAD_DATA, Handle, Object, Outcome, UNMAPPABLE, ensure, export};
 
 pub struct Memory {
     start: usize,
@@ -27,7 +26,7 @@ pub struct Region {
 
 impl Region {
     pub unsafe fn at(start: *const u8, len: usize) -> Outcome<Self> {
-        unsafe { crate::list(start, len) }.map(|_| Self {
+        unsafe { Api::list(start, len) }.map(|_| Self {
             start: start.expose_provenance(),
             len,
             _memory: None,
@@ -35,13 +34,13 @@ impl Region {
     }
 
     pub fn in_memory(memory: Handle, offset: usize, len: usize) -> Outcome<Self> {
-        let memory = handles::get::<Memory>(memory)?;
+        let memory = Api::get::<Memory>(memory)?;
         ensure(len > 0 && offset.checked_add(len).is_some_and(|end| end <= memory.len), BAD_DATA)?;
         Ok(Self { start: memory.start + offset, len, _memory: Some(memory) })
     }
 
     pub fn bytes(&self) -> &[u8] {
-        unsafe { crate::list(std::ptr::with_exposed_provenance(self.start), self.len) }.unwrap()
+        unsafe { Api::list(std::ptr::with_exposed_provenance(self.start), self.len) }.unwrap()
     }
 
     pub fn write(&self, bytes: &[u8]) {
@@ -57,7 +56,10 @@ impl Region {
     }
 
     pub fn check_aligned(&self, element_size: usize) -> Outcome {
-        contract(self.start.is_multiple_of(element_size), "a tensor is aligned to its elements")
+        Api::contract(
+            self.start.is_multiple_of(element_size),
+            "a tensor is aligned to its elements",
+        )
     }
 }
 
@@ -72,14 +74,14 @@ export! {
         ensure(len > 0 && fd >= 0, BAD_DATA)?;
         let file = File::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().or(Err(BAD_DATA))?);
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        contract(offset.is_multiple_of(page), "a memory's offset is page aligned")?;
-        contract(file.metadata().is_ok_and(|it| (offset + len) as u64 <= it.len()), "a memory fits its file")?;
+        Api::contract(offset.is_multiple_of(page), "a memory's offset is page aligned")?;
+        Api::contract(file.metadata().is_ok_and(|it| (offset + len) as u64 <= it.len()), "a memory fits its file")?;
         let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_SHARED, fd, offset as _) };
         ensure(start != libc::MAP_FAILED, UNMAPPABLE)?;
-        unsafe { handles::create(memory, Memory { start: start.expose_provenance(), len }) }
+        unsafe { Api::create(memory, Memory { start: start.expose_provenance(), len }) }
     }
 
     fn Memory_free(memory: Handle) {
-        handles::free::<Memory>(memory)
+        Api::free::<Memory>(memory)
     }
 }

@@ -5,10 +5,9 @@ use std::sync::OnceLock;
 use npuasync::formats::nnapi::{self, Operand, Operation, Port, codes};
 use parking_lot::Mutex;
 
-use crate::handles::{self, Handle, Object, alone};
 use crate::memory::Region;
 use crate::{
-    BAD_DATA, BAD_STATE, Outcome, UNEXPECTED_NULL, contract, devices, ensure, export, give, list,
+    Api, BAD_DATA, BAD_STATE, Handle, Object, Outcome, UNEXPECTED_NULL, devices, ensure, export,
     rules,
 };
 
@@ -57,22 +56,25 @@ impl Finished {
         let is_kept = |(operand, region): &(u32, Region)| {
             self.model.operand(*operand).data.as_deref() == Some(region.bytes())
         };
-        contract(self.borrowed.iter().all(is_kept), "a long constant stays alive and unchanged")
+        Api::contract(
+            self.borrowed.iter().all(is_kept),
+            "a long constant stays alive and unchanged",
+        )
     }
 }
 
 pub unsafe fn read_type(given: *const OperandType) -> Outcome<Operand> {
     let &OperandType(code, rank, dims, scale, zero_point) =
         unsafe { given.as_ref() }.ok_or(UNEXPECTED_NULL)?;
-    let dims = unsafe { list(dims, rank as usize) }.or(Err(BAD_DATA))?.into();
+    let dims = unsafe { Api::list(dims, rank as usize) }.or(Err(BAD_DATA))?.into();
     let operand = Operand { code, dims, scale, zero_point, ..Operand::default() };
     operand.check_type().or(Err(BAD_DATA)).map(|()| operand)
 }
 
 fn edit(handle: Handle, change: impl FnOnce(&mut Draft) -> Outcome) -> Outcome {
-    let model = handles::get::<Model>(handle)?;
+    let model = Api::get::<Model>(handle)?;
     ensure(model.finished.get().is_none(), BAD_STATE)?;
-    change(&mut *alone(&model.draft)?)
+    change(&mut *Api::alone(&model.draft)?)
 }
 
 impl Draft {
@@ -116,11 +118,11 @@ impl Draft {
 
 export! {
     fn Model_create(model: *mut Handle) {
-        unsafe { handles::create(model, Model::default()) }
+        unsafe { Api::create(model, Model::default()) }
     }
 
     fn Model_free(model: Handle) {
-        handles::free::<Model>(model)
+        Api::free::<Model>(model)
     }
 
     fn Model_addOperand(model: Handle, given: *const OperandType) {
@@ -138,7 +140,7 @@ export! {
     fn Model_setOperandSymmPerChannelQuantParams(model: Handle, index: u32, given: *const ChannelScales) {
         edit(model, |draft| {
             let &ChannelScales(axis, count, scales) = unsafe { given.as_ref() }.ok_or(UNEXPECTED_NULL)?;
-            let (operand, scales) = (draft.operand(index)?, unsafe { list(scales, count as usize) }?);
+            let (operand, scales) = (draft.operand(index)?, unsafe { Api::list(scales, count as usize) }?);
             ensure(operand.code == codes::TENSOR_QUANT8_SYMM_PER_CHANNEL, BAD_DATA)?;
             ensure(operand.dims.get(axis as usize) == Some(&count) && scales.iter().all(|&scale| scale > 0.0), BAD_DATA)?;
             (operand.channel_axis, operand.channel_scales) = (axis, scales.into());
@@ -176,14 +178,14 @@ export! {
     }
 
     fn Model_finish(handle: Handle) {
-        let model = handles::get::<Model>(handle)?;
+        let model = Api::get::<Model>(handle)?;
         edit(handle, |draft| model.finished.get_or_init(|| std::mem::take(draft).finish()).as_ref().map(drop).ok_or(BAD_DATA))
     }
 
     fn Model_getSupportedOperationsForDevices(model: Handle, chosen: *const Handle, count: u32, flags: *mut bool) {
-        let (model, chosen) = (handles::get::<Model>(model)?, unsafe { devices::chosen(chosen, count) }?);
+        let (model, chosen) = (Api::get::<Model>(model)?, unsafe { devices::chosen(chosen, count) }?);
         let Finished { model, operations, .. } = model.finished()?;
         let mut supported = devices::supported(model, operations, &chosen).into_iter().enumerate();
-        supported.try_for_each(|(index, is)| unsafe { give(flags.wrapping_add(index), is) })
+        supported.try_for_each(|(index, is)| unsafe { Api::give(flags.wrapping_add(index), is) })
     }
 }

@@ -1,5 +1,5 @@
-//! Copies between callers' tensors and a run's buffers, where NNAPI holds int8 as uint8 and every
-//! plain integer as int32.
+//! Copies between callers' tensors and a run's buffers, where a device holds 8-bit values with the
+//! other sign, or every plain integer as int32.
 
 use crate::error::Result;
 use crate::tensor::{DType, Memory, Tensor, TensorRef, byte_len, encode};

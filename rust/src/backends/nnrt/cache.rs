@@ -1,0 +1,103 @@
+//! The folder in which the driver caches one compilation.
+//!
+//! NNRt loads whatever a folder holds, whichever model it is given. It writes in place without a
+//! lock, has a 16-bit checksum, and can crash on a damaged index. So a folder has a lock, and a
+//! checksum of ours.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use xxhash_rust::xxh3::Xxh3;
+
+const SEAL: &str = "npuasync-seal";
+
+pub struct Folder {
+    path: PathBuf,
+    /// NNRt keeps this address.
+    pub c_path: CString,
+    /// A shared lock, which keeps it from being evicted: an idle executor reloads from it.
+    _in_use: File,
+}
+
+/// The right to build in a folder, which one thread or process has at a time.
+pub struct Turn<'f> {
+    folder: &'f Path,
+    seal: File,
+    /// Whether it holds what a successful build left. Otherwise it is empty.
+    pub is_whole: bool,
+}
+
+impl Folder {
+    pub fn open(path: PathBuf) -> io::Result<Self> {
+        let mut folders = fs::DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
+        folders.recursive(true).create(&path)?;
+        let in_use = File::open(&path)?;
+        in_use.lock_shared()?;
+        in_use.set_modified(SystemTime::now())?;
+        Ok(Self {
+            c_path: CString::new(path.as_os_str().as_encoded_bytes())?,
+            path,
+            _in_use: in_use,
+        })
+    }
+
+    pub fn take_turn(&self) -> io::Result<Turn<'_>> {
+        let seal = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.path.join(SEAL))?;
+        seal.lock()?;
+        let (mut turn, mut sealed) =
+            (Turn { folder: &self.path, seal, is_whole: false }, Vec::new());
+        turn.seal.read_to_end(&mut sealed)?;
+        turn.is_whole = turn.digest().is_ok_and(|digest| sealed == digest);
+        if !turn.is_whole {
+            turn.clear()?;
+        }
+        Ok(turn)
+    }
+}
+
+impl Turn<'_> {
+    fn files(&self) -> io::Result<Vec<PathBuf>> {
+        let mut files: Vec<PathBuf> =
+            fs::read_dir(self.folder)?.map(|file| Ok(file?.path())).collect::<io::Result<_>>()?;
+        files.retain(|file| !file.ends_with(SEAL));
+        files.sort();
+        Ok(files)
+    }
+
+    fn digest(&self) -> io::Result<[u8; 16]> {
+        let mut hasher = Xxh3::new();
+        for path in self.files()? {
+            hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+            io::copy(&mut io::BufReader::with_capacity(256 << 10, File::open(path)?), &mut hasher)?;
+        }
+        Ok(hasher.digest128().to_le_bytes())
+    }
+
+    pub fn clear(&mut self) -> io::Result<()> {
+        self.is_whole = false;
+        self.seal.set_len(0)?;
+        self.files()?.into_iter().try_for_each(fs::remove_file)
+    }
+
+    pub fn seal(&mut self) -> io::Result<()> {
+        let digest = self.digest()?;
+        self.seal.rewind().and_then(|()| self.seal.write_all(&digest))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        // Closing would not do: a child that was forked meanwhile shares the lock.
+        self.seal.unlock().ok();
+    }
+}
