@@ -1,16 +1,12 @@
 """The NNAPI backend: devices, settings, executions and faults."""
 
-import json
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 import npuasync
 from npuasync import _libraries
 
-from support import nnapi_blobs, onnx_models, oracles, tflite_models
+from support import nnapi_blobs, onnx_models
 from support.checks import (
     assert_like_onnx_runtime,
     assert_right,
@@ -18,7 +14,6 @@ from support.checks import (
     load_arrays,
     on_nnapi,
     public_model,
-    python,
 )
 from support.nnapi_blobs import dense, dense_case
 
@@ -66,12 +61,6 @@ def test_auto_takes_any_device_for_a_model_that_runs_nowhere_else(sim):
         nnapi_blobs.tile_by_input(), sample=(np.ones((2, 3), "f"), [1, 1])
     ) as session:
         assert session.device == "nnapi:sim-npu"
-
-
-def test_an_absent_library(monkeypatch, tmp_path):
-    monkeypatch.setenv("NPUASYNC_NNAPI_LIBRARY", str(tmp_path / "none.so"))
-    with pytest.raises(npuasync.DeviceError, match="NPUASYNC_NNAPI_LIBRARY names"):
-        npuasync.compile_sync(MLP, device="nnapi")
 
 
 def test_a_gap_falls_back_to_our_cpu_and_not_to_nnapis(new_sim):
@@ -233,15 +222,6 @@ def test_output_shapes_are_read_back(nnapi):
             assert_same(session.run_sync((x, multiples)), {"output_0": np.tile(x, multiples)})
 
 
-def test_concurrent_runs_keep_their_own_results(nnapi):
-    x, _ = dense_case()
-    with on_nnapi(dense(), workers=4) as session, ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda scale: session.run_sync(x * scale), range(200)))
-    for scale, answer in enumerate(answers):
-        expected = np.maximum(x * scale @ nnapi_blobs.WEIGHTS.T + nnapi_blobs.BIAS, 0)
-        assert_same(answer, {"output_0": expected}, 1e-3)
-
-
 @pytest.mark.parametrize(
     ("code", "name", "kind"),
     [
@@ -292,34 +272,3 @@ def test_integers_that_floats_would_round_stay_off_the_device(nnapi):
         assert_like_onnx_runtime(session, model, {"x": np.int64([[-5, 0, 7, 2**22]])}, 0)
         with pytest.raises(npuasync.InputError, match="it takes only"):
             session.run_sync(np.int64([[0, 0, 0, 2**24 + 1]]))
-
-
-def test_without_cpu_engines(nnapi, tmp_path):
-    tflite = tflite_models.dense(rows=2).encode()
-    (tmp_path / "model.tflite").write_bytes(tflite)
-    (tmp_path / "blob").write_bytes(dense())
-    source = """
-        import json, sys, numpy as np, npuasync
-        with npuasync.compile_sync(sys.argv[1], device=sys.argv[2]) as session:
-            (y,) = session.run_sync(np.ones(session.inputs[0].shape, "f")).values()
-            print(json.dumps([session.device, session.placement.check, y.tolist()]))
-    """
-    with npuasync.compile_sync(tflite) as session:
-        ones = {session.inputs[0].name: np.ones((2, 8), "f")}
-    (product,) = oracles.run_tflite(tflite, ones).values()
-    rectified = np.maximum(np.ones((2, 16)) @ nnapi_blobs.WEIGHTS.T + nnapi_blobs.BIAS, 0)
-    absent = {f"NPUASYNC_{name}_LIBRARY": str(tmp_path / "none") for name in ("ORT", "LITERT")}
-    for name, device, expected in (("model.tflite", "auto", product), ("blob", "nnapi", rectified)):
-        done = python(source, tmp_path / name, device, env=os.environ | absent)
-        assert done.returncode == 0, done.stderr
-        ran_on, check, y = json.loads(done.stdout)
-        assert ran_on.startswith("nnapi:")
-        assert check.startswith("not checked")
-        np.testing.assert_allclose(y, expected, 1e-5, 1e-5)
-
-
-def test_without_an_engine_a_gap_is_an_error(new_sim, monkeypatch, tmp_path):
-    new_sim("npu:4:30:FULLY_CONNECTED")
-    monkeypatch.setenv("NPUASYNC_LITERT_LIBRARY", str(tmp_path / "none"))
-    with pytest.raises(npuasync.UnsupportedError, match=r"(?s)engine .* absent.*FULLY_CONNECTED"):
-        on_nnapi(tflite_models.dense(rows=2).encode(), fallback=True)

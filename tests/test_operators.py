@@ -20,10 +20,7 @@ MISSING = {
     "uint8": "ABS BATCH_MATMUL EXP RSQRT SQUARED_DIFFERENCE",
     "int16": "DEPTH_TO_SPACE HARD_SWISH SPACE_TO_DEPTH SQUARED_DIFFERENCE",
 }
-LACKING = {
-    "nnapi": r"not compute in uint16|no Atan|\((?i:CumSum|(Floor_)?(Div|Mod))\): .* on integers",
-    "nnrt": r"not compute in uint16|no Atan",
-}
+LACKING = r"not compute in uint16|no Atan|\((?i:CumSum|(Floor_)?(Div|Mod))\): .* on integers"
 ROWS = [
     pytest.param(table, row, storage, id=f"{name}-{storage}")
     for table in ENGINES
@@ -40,7 +37,7 @@ def compare(device, table, row, seed, storage):
     try:
         session = on_npu(model, device, cache=False, sample=inputs)
     except npuasync.UnsupportedError as error:
-        if device in LACKING and re.search(LACKING[device], str(error)):
+        if device != "qnn" and re.search(LACKING, str(error)):
             pytest.skip(f"{device} has no such operation")
         raise
     with session:
@@ -61,6 +58,42 @@ def test_operators_on_an_older_nnapi_device(new_sim, level):
     new_sim(f"npu:4:{level}")
     for name in ("MatMul", "HardSwish", "Elu", "attention"):
         compare("nnapi", onnx_operators, onnx_operators.SMOOTH[name], 0, "float32")
+
+
+@pytest.mark.parametrize(
+    ("table", "name", "storage"),
+    [
+        *((tflite_operators, name, "float32") for name in ("ADD", "SUB", "REDUCE_MAX")),
+        *((tflite_operators, name, "int8") for name in ("ADD", "RELU6", "TRANSPOSE_CONV")),
+        *((tflite_operators, f"{name}_POOL_2D", "int8") for name in ("AVERAGE", "MAX")),
+        (onnx_operators, "Round", "float32"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_the_flaws_of_mindspore_lite_are_avoided(new_sim, table, name, storage):
+    new_sim("npu:3:flawed", backend="nnrt")
+    for seed in range(10):
+        compare("nnrt", table, (table.SMOOTH | table.EXACT)[name], seed, storage)
+
+
+def test_operators_that_an_nnrt_device_lacks_are_written_in_others(new_sim):
+    gaps = "ABS CEIL CLIP COS ERF GELU HSWISH LAYER_NORM LEAKY_RELU NEG PAD PRELU RESIZE_BILINEAR"
+    new_sim(f"npu:3:{gaps.replace(' ', '+')}", backend="nnrt")
+    rows = onnx_operators.SMOOTH | onnx_operators.EXACT
+    for name in [
+        "Abs",
+        "Ceil",
+        "Clip",
+        "Cos",
+        "Gelu",
+        "HardSwish",
+        "LayerNormalization",
+        "Pad",
+        "PRelu",
+        "Resize",
+    ]:
+        for seed in SEEDS:
+            compare("nnrt", onnx_operators, rows[name], seed, "float32")
 
 
 @pytest.mark.parametrize("first", ["LeakyRelu", "Relu", "Mish"])

@@ -124,18 +124,39 @@ impl Builder {
         output
     }
 
-    /// Runs `build`, and keeps the nodes that it adds only if `accept` takes each.
+    /// Runs `build`, and keeps the nodes that it adds only if `accept` takes each, or takes in
+    /// turn what `replace` makes of it.
     pub fn attempt<'b>(
         &'b self,
-        build: impl FnOnce() -> Refusable<Term<'b>>,
-        accept: impl Fn(&[Value], &Node) -> Refusable<()>,
+        build: &dyn Fn() -> Refusable<Term<'b>>,
+        accept: &dyn Fn(&[Value], &Node) -> Refusable<()>,
+        replace: &dyn Fn(&Node) -> Option<Refusable<Term<'b>>>,
     ) -> Refusable<Term<'b>> {
         let start = self.nodes.borrow().len();
-        let built = build().and_then(|result| {
-            let (values, nodes) = (self.values.borrow(), self.nodes.borrow());
-            nodes[start..].iter().try_for_each(|node| accept(&values, node)).map(|()| result)
-        });
-        built.inspect_err(|_| self.nodes.borrow_mut().truncate(start))
+        let settle = |node: Node| {
+            let accepted = accept(&self.values.borrow(), &node);
+            let Err(reason) = accepted else {
+                self.nodes.borrow_mut().push(node);
+                return Ok(());
+            };
+            let first_new = self.values.borrow().len();
+            let stand_in =
+                self.attempt(&|| replace(&node).unwrap_or(Err(reason.clone())), accept, replace)?;
+            let mut nodes = self.nodes.borrow_mut();
+            match nodes
+                .last_mut()
+                .filter(|last| last.output == stand_in.id && stand_in.id >= first_new)
+            {
+                Some(last) => last.output = node.output,
+                None => nodes.push(Node { op: Op::Reshape, inputs: vec![stand_in.id], ..node }),
+            }
+            Ok(())
+        };
+        let built = build();
+        let added = self.nodes.borrow_mut().split_off(start);
+        let settled =
+            built.and_then(|result| added.into_iter().try_for_each(settle).map(|()| result));
+        settled.inspect_err(|_| self.nodes.borrow_mut().truncate(start))
     }
 
     pub fn finish(self, inputs: Vec<Port>, outputs: Vec<Port>) -> Graph {

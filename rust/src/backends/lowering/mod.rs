@@ -26,6 +26,15 @@ pub trait Dialect {
         source: &[usize],
     ) -> Refusable<Term<'b>>;
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()>;
+    /// Simpler nodes in place of one that is not valid.
+    fn substitute<'b>(
+        &self,
+        op: &Op,
+        inputs: &[Term<'b>],
+        output: &Value,
+    ) -> Option<Refusable<Term<'b>>> {
+        substitute(op, inputs, output, self.arithmetic())
+    }
 }
 
 /// The error has the step of the node that has no lowering.
@@ -59,10 +68,11 @@ pub fn lower(graph: &Graph, dialect: &dyn Dialect) -> Result<Graph, (usize, Stri
                 .term(&graph.values, *id, &Op::Reshape)?
                 .convert(&dialect.port(&graph.values[*id])?);
             // A tensor has one role and one name.
-            let is_free = !outer.is_constant() && taken.insert(outer.id);
+            let is_free = !outer.is_constant() && !taken.contains(&outer.id);
             Ok(if is_free { outer } else { outer.moved(Op::Reshape, &[], &outer.shape()) })
         });
         let id = outer.map_err(|reason| (builder.step.get(), reason))?.id;
+        taken.insert(id);
         outputs.push(Port { name: name.clone(), id });
     }
     Ok(builder.finish(inputs, outputs))
@@ -76,8 +86,17 @@ struct Lowering<'b> {
 }
 
 impl<'b> Lowering<'b> {
-    fn attempt(&self, build: impl FnOnce() -> Refusable<Term<'b>>) -> Refusable<Term<'b>> {
-        self.builder.attempt(build, |values, node| self.dialect.validate(values, node))
+    fn attempt(&self, build: impl Fn() -> Refusable<Term<'b>>) -> Refusable<Term<'b>> {
+        let replace = |node: &Node| {
+            let inputs: Vec<Term> = node.inputs.iter().map(|&id| self.builder.term(id)).collect();
+            let output = self.builder.term(node.output).value();
+            Some(
+                self.dialect
+                    .substitute(&node.op, &inputs, &output)?
+                    .map(|term| term.convert(&output)),
+            )
+        };
+        self.builder.attempt(&build, &|values, node| self.dialect.validate(values, node), &replace)
     }
 
     fn term(&self, values: &[Value], id: Id, reader: &Op) -> Refusable<Term<'b>> {

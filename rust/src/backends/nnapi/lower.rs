@@ -4,7 +4,7 @@ use super::writer::Writer;
 use super::{Nnapi, sys};
 use crate::backends::Accelerator;
 use crate::backends::lowering::ranks::{USUAL_RANK, transpose_in_steps};
-use crate::backends::lowering::{self, Dialect, storage, substitute};
+use crate::backends::lowering::{self, Dialect, storage};
 use crate::formats::nnapi;
 use crate::graph::passes::Arithmetic;
 use crate::graph::{
@@ -57,10 +57,6 @@ impl Dialect for Nnapi {
             Op::Transpose(ref order) if order.len() > x.rank() => {
                 transpose_in_steps(x, source, order, USUAL_RANK).reshape(&output.shape)
             }
-            _ if is_lacking(op, self.driver.level) => {
-                substitute(op, inputs, &output.shape, Dialect::arithmetic(self))
-                    .expect("it has one")?
-            }
             Op::Pad(padding, ref amounts) => x.pad(padding, amounts),
             Op::MatMul => matmul(x, inputs[1], &output.shape, self.driver.level)?,
             Op::FullyConnected => dense(inputs, output)?,
@@ -90,19 +86,6 @@ impl Dialect for Nnapi {
             _ => on(op, x, output),
         };
         Ok(result.convert(output))
-    }
-}
-
-/// Whether NNAPI lacks it, and simpler operators can stand in.
-fn is_lacking(op: &Op, level: i64) -> bool {
-    use Unary::{Ceil, Cos, Elu, Erf, Gelu, HardSwish, Round, Sign};
-    match op {
-        Op::Unary(HardSwish | Elu(_)) => level < sys::LEVEL_4,
-        Op::Unary(unary) => matches!(unary, Ceil | Cos | Erf | Gelu | Round | Sign),
-        Op::Pad(padding, _) => !matches!(padding, Padding::Constant(_)),
-        Op::GatherElements { .. } | Op::CumSum { .. } => true,
-        Op::LayerNorm { .. } | Op::InstanceNorm { .. } | Op::RmsNorm { .. } => true,
-        _ => false,
     }
 }
 

@@ -9,7 +9,6 @@ pub type Status = c_int;
 pub type Free = unsafe extern "C" fn(Handle);
 
 pub const LEVEL_3: i64 = 29;
-pub const LEVEL_4: i64 = 30;
 pub const LEVEL_6: i64 = 1_000_006;
 pub const DEVICE_CPU: i32 = 2;
 pub const DEVICE_GPU: i32 = 3;

@@ -51,7 +51,6 @@ fn codes_match_the_headers() {
     }
     for (kind, name, ours) in [
         ("FeatureLevelCode", "FEATURE_LEVEL_3", LEVEL_3),
-        ("FeatureLevelCode", "FEATURE_LEVEL_4", LEVEL_4),
         ("FeatureLevelCode", "FEATURE_LEVEL_6", LEVEL_6),
         ("DeviceTypeCode", "DEVICE_CPU", DEVICE_CPU.into()),
         ("DeviceTypeCode", "DEVICE_GPU", DEVICE_GPU.into()),

@@ -13,9 +13,10 @@ pub const DRIVER_FLOAT32: i32 = 43;
 /// not the one in the header.
 pub type Parameter = (&'static str, i32, DType);
 
+/// An activation is listed only where it works. NNRt loses that of `ADD` on the way to the driver,
+/// and MindSpore Lite ignores those of `SUB` and `DIV`.
 pub const OPERATIONS: &[(&str, i32, &[Parameter])] = &[
     ("ABS", 58, &[]),
-    // NNRt accepts its activation, and then loses it on the way to the driver.
     ("ADD", 1, &[]),
     ("ARG_MAX", 54, &[("AXIS", 75, I64), ("KEEPDIMS", 76, Bool)]),
     (
@@ -38,18 +39,6 @@ pub const OPERATIONS: &[(&str, i32, &[Parameter])] = &[
             ("ACTIVATION_TYPE", 15, I8),
         ],
     ),
-    (
-        "CONV2D_TRANSPOSE",
-        9,
-        &[
-            ("STRIDES", 17, I64),
-            ("DILATION", 19, I64),
-            ("PAD", 18, I64),
-            ("GROUP", 23, I64),
-            ("OUTPUT_PADDINGS", 20, I64),
-            ("ACTIVATION_TYPE", 22, I8),
-        ],
-    ),
     ("COS", 79, &[]),
     (
         "DEPTHWISE_CONV2D_NATIVE",
@@ -61,7 +50,7 @@ pub const OPERATIONS: &[(&str, i32, &[Parameter])] = &[
             ("ACTIVATION_TYPE", 28, I8),
         ],
     ),
-    ("DIV", 11, &[("ACTIVATIONTYPE", 29, I8)]),
+    ("DIV", 11, &[]),
     ("EQUAL", 70, &[]),
     ("ERF", 59, &[]),
     ("EXP", 60, &[]),
@@ -117,14 +106,13 @@ pub const OPERATIONS: &[(&str, i32, &[Parameter])] = &[
         43,
         &[("NEW_HEIGHT", 61, I64), ("NEW_WIDTH", 62, I64), ("COORDINATE_TRANSFORM_MODE", 64, I8)],
     ),
-    ("ROUND", 102, &[]),
     ("RSQRT", 44, &[]),
     ("SIGMOID", 28, &[]),
     ("SIN", 86, &[]),
     ("SOFTMAX", 30, &[("AXIS", 46, I64)]),
     ("SQRT", 33, &[]),
     ("STRIDED_SLICE", 37, &[]),
-    ("SUB", 38, &[("ACTIVATIONTYPE", 59, I8)]),
+    ("SUB", 38, &[]),
     ("TANH", 39, &[]),
     ("TILE", 40, &[("DIMS", 128, I64)]),
     ("TRANSPOSE", 41, &[]),

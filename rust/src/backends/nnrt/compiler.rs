@@ -4,7 +4,7 @@
 //! Only a build is sure. So its word counts, and silence as a yes, until a build fails. From then
 //! on each operation is built alone.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 
 use bytes::Bytes;
@@ -12,7 +12,7 @@ use prost::Message;
 
 use super::accelerator::Models;
 use super::model::{Model, Operation};
-use super::{Nnrt, codes, handles, lower, sys};
+use super::{Nnrt, casts, codes, handles, lower, sys};
 use crate::backends::{self, Part, Refusal};
 use crate::error::Error;
 use crate::graph::Refusable;
@@ -26,6 +26,8 @@ pub struct Compiler<'d> {
     had_trouble: Cell<bool>,
     /// By the question without its weights, as layers repeat.
     answers: RefCell<HashMap<Vec<u8>, Refusable<()>>>,
+    /// For plain casts, and for quantizing ones.
+    casts: [OnceCell<Refusable<()>>; 2],
 }
 
 impl<'d> Compiler<'d> {
@@ -35,6 +37,7 @@ impl<'d> Compiler<'d> {
             has_built: None.into(),
             had_trouble: false.into(),
             answers: RefCell::default(),
+            casts: Default::default(),
         }
     }
 
@@ -47,6 +50,19 @@ impl<'d> Compiler<'d> {
             .entry(outline.encode_to_vec())
             .or_insert_with(|| self.ask(model))
             .clone()
+    }
+
+    pub fn check_casts(&self, is_quantized: bool) -> Refusable<()> {
+        let name = if is_quantized { "QUANT_DTYPE_CAST" } else { "CAST" };
+        let check = || match casts::are_right(self.device, is_quantized) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(format!("the device's {name} gives wrong numbers")),
+            Err(error) => {
+                self.had_trouble.set(self.had_trouble.get() || error.code() != Some(sys::FAILED));
+                Err(format!("the device's {name} does not work ({error})"))
+            }
+        };
+        self.casts[usize::from(is_quantized)].get_or_init(check).clone()
     }
 
     fn ask(&self, model: &Model) -> Refusable<()> {

@@ -6,9 +6,9 @@ use std::ptr::NonNull;
 use parking_lot::Mutex;
 
 use super::compilation::Compilation;
-use super::handles::{Owned, own, shape_of};
+use super::handles::{Owned, own, set_shape, shape_of};
 use super::model::{Model, Port};
-use super::sys::Handle;
+use super::sys::{Functions, Handle};
 use super::{BACKEND, Driver, call, codes};
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
@@ -43,8 +43,7 @@ struct DeviceTensor {
 impl DeviceTensor {
     /// Only an executor's own descriptor has the format that drivers demand.
     fn new(driver: &Driver, descriptor: Owned, dtype: DType, shape: Shape) -> Result<Self> {
-        let (api, sizes) = (driver.api, shape.iter().map(|&size| size as i32).collect::<Vec<_>>());
-        let mut data_type = 0;
+        let (api, mut data_type) = (driver.api, 0);
         // SAFETY: the tensor copies the descriptor, and has room for its shape and type.
         unsafe {
             call!(api, TensorDesc_GetDataType(descriptor.raw, &mut data_type))?;
@@ -57,7 +56,7 @@ impl DeviceTensor {
                     "nnrt: the driver has built a model with other inputs or outputs",
                 ));
             }
-            call!(api, TensorDesc_SetShape(descriptor.raw, sizes.as_ptr(), sizes.len()))?;
+            set_shape(api, descriptor.raw, &shape)?;
             let tensor = own!(api, Tensor_Create(driver.number, descriptor.raw), Tensor_Destroy)?;
             let (handle, start) =
                 (tensor.raw, NonNull::new((api.Tensor_GetDataBuffer)(tensor.raw)));
@@ -72,6 +71,22 @@ impl DeviceTensor {
                 descriptor: (api.Tensor_GetTensorDesc)(handle),
             })
         }
+    }
+
+    /// A run writes the shape that it gave into the descriptor.
+    fn check_shape(&self, api: &Functions, name: &str) -> Result<()> {
+        // SAFETY: the descriptor is the tensor's, and no run is under way.
+        let theirs = unsafe { shape_of(api, self.descriptor) }?;
+        if is_same(theirs, &self.shape) {
+            return Ok(());
+        }
+        let (theirs, ours) = (show_shape(theirs), show_shape(&self.shape));
+        // SAFETY: as above. The next run would otherwise fail too.
+        unsafe { set_shape(api, self.descriptor, &self.shape) }?;
+        Err(Error::device(
+            BACKEND,
+            format!("nnrt: the device gives {name:?} the shape {theirs}, not {ours}"),
+        ))
     }
 }
 
@@ -154,21 +169,17 @@ impl Executable for Compiled {
             )
         }?;
         let read = |(tensor, spec): (&DeviceTensor, &TensorSpec)| {
-            let DeviceTensor { dtype, ref shape, ref memory, descriptor, .. } = *tensor;
-            // SAFETY: it is the tensor's, and changes only in a run.
-            let theirs = unsafe { shape_of(api, descriptor) }?;
-            if !is_same(theirs, shape) {
-                let (theirs, ours) = (show_shape(theirs), show_shape(shape));
-                return Err(Error::device(
-                    BACKEND,
-                    format!(
-                        "nnrt: the device gives {:?} the shape {theirs}, not {ours}",
-                        spec.name
-                    ),
-                ));
-            }
-            staging::converted(TensorRef { dtype, shape, bytes: memory.as_ref() }, spec.dtype)
+            let DeviceTensor { dtype, shape, memory, .. } = tensor;
+            staging::converted(
+                TensorRef { dtype: *dtype, shape, bytes: memory.as_ref() },
+                spec.dtype,
+            )
         };
-        tensors[reads.len()..].iter().zip(&self.outputs).map(read).collect()
+        let made = || tensors[reads.len()..].iter().zip(&self.outputs);
+        // Each is checked, as that also mends it.
+        made()
+            .map(|(tensor, spec)| tensor.check_shape(api, &spec.name))
+            .fold(Ok(()), Result::and)?;
+        made().map(read).collect()
     }
 }

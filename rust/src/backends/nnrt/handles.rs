@@ -70,6 +70,19 @@ pub unsafe fn shape_of<'a>(api: &Functions, descriptor: Handle) -> Result<&'a [i
     }
 }
 
+/// A scalar is a tensor whose shape was never set.
+///
+/// # Safety
+/// The descriptor must be live.
+pub unsafe fn set_shape(api: &Functions, descriptor: Handle, shape: &[usize]) -> Result<()> {
+    let sizes: Vec<i32> = shape.iter().map(|&size| size as i32).collect();
+    if sizes.is_empty() {
+        return Ok(());
+    }
+    // SAFETY: by the contract above; the sizes are copied.
+    unsafe { call!(api, TensorDesc_SetShape(descriptor, sizes.as_ptr(), sizes.len())) }
+}
+
 /// A finished model, with its own copy of all constants.
 pub struct Model {
     pub handle: Owned,
@@ -106,16 +119,13 @@ impl Model {
     }
 
     fn add(&self, index: u32, tensor: &Tensor) -> Result<()> {
-        let (api, raw, Tensor { shape, scales, zero_points, .. }) =
+        let (api, raw, Tensor { scales, zero_points, .. }) =
             (self.handle.api, self.handle.raw, tensor);
         // SAFETY: as in `new`.
         unsafe {
             let descriptor = own!(api, TensorDesc_Create(), TensorDesc_Destroy)?;
             call!(api, TensorDesc_SetDataType(descriptor.raw, tensor.data_type))?;
-            // A scalar is a tensor whose shape was never set.
-            if !shape.is_empty() {
-                call!(api, TensorDesc_SetShape(descriptor.raw, shape.as_ptr(), shape.len()))?;
-            }
+            set_shape(api, descriptor.raw, &tensor.sizes())?;
             call!(api, Model_AddTensorToModel(raw, descriptor.raw))?;
             call!(api, Model_SetTensorType(raw, index, tensor.kind))?;
             if let Some(data) = &tensor.data {

@@ -8,17 +8,12 @@ use crate::backends::Accelerator;
 use crate::backends::lowering::ranks::{USUAL_RANK, transpose_in_steps};
 use crate::backends::lowering::{self, Dialect, storage, substitute};
 use crate::graph::passes::Arithmetic;
-use crate::graph::{Binary, Graph, Node, Op, Padding, Reduction, Refusable, Term, Value};
+use crate::graph::{Binary, Graph, Node, Op, Reduction, Refusable, Term, Value};
 use crate::tensor::DType;
 
 /// The error has the step of the node that has no lowering.
 pub fn lower(graph: &Graph, compiler: &Compiler) -> Result<Model, (usize, String)> {
-    let lowered = lowering::lower(graph, compiler)?;
-    let (mut writer, uses) = (Writer::new(&lowered.values), lowered.uses());
-    for node in &lowered.nodes {
-        writer.write(node, uses[node.inputs[0]] == 1).map_err(|reason| (node.step, reason))?;
-    }
-    Ok(writer.finish(&lowered, graph))
+    Writer::whole(&lowering::lower(graph, compiler)?, graph)
 }
 
 impl Dialect for Compiler<'_> {
@@ -33,30 +28,45 @@ impl Dialect for Compiler<'_> {
 
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
         storage::check_shapes(values, node, USUAL_RANK)?;
-        self.supports(&Writer::new(values).alone(node)?)
+        self.supports(&Writer::new(values).alone(node)?)?;
+        match node.op {
+            Op::Convert => self.check_casts(
+                values[node.inputs[0]].is_quantized() || values[node.output].is_quantized(),
+            ),
+            _ => Ok(()),
+        }
     }
 
-    /// Devices differ widely in what they have, so a refused operator is tried in simpler ones.
-    fn emit<'b>(
+    /// MindSpore Lite has few kernels for truth values, and a cast may not work at all.
+    fn substitute<'b>(
         &self,
         op: &Op,
         inputs: &[Term<'b>],
         output: &Value,
-        source: &[usize],
-    ) -> Refusable<Term<'b>> {
-        let direct = || Ok(self.direct(op, inputs, output, source)?.convert(output));
-        inputs[0].builder.attempt(direct, |values, node| self.validate(values, node)).or_else(
-            |reason| {
-                let simpler =
-                    substitute(op, inputs, &output.shape, self.arithmetic()).ok_or(reason)?;
-                Ok(simpler?.convert(output))
-            },
-        )
+    ) -> Option<Refusable<Term<'b>>> {
+        let (x, input) = (inputs[0], inputs[0].value());
+        let filled = |number: f64| {
+            x.builder.add(Value::constant(output.real_dtype(), &[], [number])).tile(&output.shape)
+        };
+        Some(Ok(match *op {
+            Op::Convert if input.is_quantized() || output.is_quantized() => {
+                let is_plainest = [&input, output].iter().any(|value| value.dtype == DType::F32);
+                Some(x.cast(DType::F32)).filter(|_| !is_plainest)?
+            }
+            Op::Convert if input.dtype == DType::Bool => x.select(filled(1.0), filled(0.0)),
+            Op::Convert if output.dtype == DType::Bool => x.binary(Binary::NotEqual, x.number(0.0)),
+            Op::Slice(_) if input.dtype == DType::Bool => {
+                x.cast(DType::I32).moved(op.clone(), &[], &output.shape)
+            }
+            Op::Reduce(Reduction::ArgMin, ref axes) => (-x).reduce(Reduction::ArgMax, axes),
+            Op::Reduce(Reduction::Max, ref axes) if input.dtype.is_float() => {
+                -(-x).reduce(Reduction::Min, axes)
+            }
+            _ => return substitute(op, inputs, output, self.arithmetic()),
+        }))
     }
-}
 
-impl Compiler<'_> {
-    fn direct<'b>(
+    fn emit<'b>(
         &self,
         op: &Op,
         inputs: &[Term<'b>],
@@ -68,16 +78,13 @@ impl Compiler<'_> {
             x.builder.node(op.clone(), &[&[x], &inputs[1..]].concat(), output.clone())
         };
         let (rows, width) = (input.count() / input.shape[x.rank() - 1], input.shape[x.rank() - 1]);
-        Ok(match *op {
+        let result = match *op {
             Op::Reshape => x.reshape(&output.shape),
             Op::Convert => x,
             Op::Transpose(ref order) if order.len() > x.rank() => {
                 transpose_in_steps(x, source, order, USUAL_RANK).reshape(&output.shape)
             }
-            Op::Pad(padding, ref amounts) if !input.real_dtype().is_float() => {
-                x.pad_piecewise(padding, amounts)
-            }
-            Op::Pad(padding @ Padding::Constant(_), ref amounts) => x.pad(padding, amounts),
+            Op::Pad(padding, ref amounts) => x.pad(padding, amounts),
             Op::Concat { axis } if inputs.len() > MOST_OPERANDS => {
                 let joined: Vec<Term> =
                     inputs.chunks(MOST_OPERANDS).map(|parts| Term::concat(parts, axis)).collect();
@@ -103,17 +110,33 @@ impl Compiler<'_> {
                     .node(op.clone(), &operands, output.shaped(&[rows, output.count() / rows]))
                     .reshape(&output.shape)
             }
-            Op::Reduce(Reduction::ArgMin, ref axes) => {
-                (-x.cast(input.real_dtype())).reduce(Reduction::ArgMax, axes)
-            }
             Op::CumSum { axis, exclusive, reverse }
                 if input.is_plain_integer() && !self.arithmetic().is_half =>
             {
                 x.cast(DType::F32).running_sum(axis, exclusive, reverse)?
             }
-            Op::Clip { .. } if input.is_quantized() => on(x.convert(output), output),
+            Op::Clip { min, max } if input.is_quantized() => {
+                saturated(x.convert(output), min, max)?
+            }
             _ if op.moves() => on(x, &input.shaped(&output.shape)),
             _ => on(x, output),
-        })
+        };
+        Ok(result.convert(output))
     }
+}
+
+/// Most bounds lie at the ends of the stored range, and do nothing.
+fn saturated(x: Term, min: f32, max: f32) -> Refusable<Term> {
+    let value = x.value();
+    let ((least, most), stored) =
+        value.real_range().zip(value.quantization.as_ref()).ok_or(storage::MIXED)?;
+    let margin = f64::from(stored.scales[0]) / 2.0;
+    Ok(match (f64::from(min) > least + margin, f64::from(max) < most - margin) {
+        (false, false) => x,
+        (_, has_top) => x.builder.node(
+            Op::Clip { min, max: if has_top { max } else { f32::INFINITY } },
+            &[x],
+            value,
+        ),
+    })
 }

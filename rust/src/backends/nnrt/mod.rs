@@ -3,6 +3,7 @@
 
 mod accelerator;
 mod cache;
+mod casts;
 mod codes;
 mod compilation;
 mod compiler;

@@ -13,21 +13,21 @@ const NO_OPERATION: &str = "NNRt has no such operation";
 /// NNRt leaves types to the device, so these are the ones for which MindSpore Lite has kernels.
 fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
     let all = || inputs.iter().copied().chain([output]);
-    let takes_quantized = op.moves()
-        || matches!(
-            op,
-            Op::Conv { .. }
-                | Op::TransposeConv(_)
-                | Op::FullyConnected
-                | Op::Pool(..)
-                | Op::Concat { .. }
-                | Op::Binary(Binary::Add | Binary::Sub | Binary::Mul)
-        )
-        || rectifier(op).is_some();
+    let takes_quantized = match op {
+        Op::Conv { .. } | Op::FullyConnected | Op::Concat { .. } => true,
+        // The kernels go wrong on the other forms of these three, and on large averages.
+        Op::Binary(Binary::Add | Binary::Sub | Binary::Mul) => {
+            inputs[0].shape.last() == inputs[1].shape.last()
+        }
+        Op::Clip { .. } => matches!(rectifier(op), Some(("RELU", _))),
+        Op::Pad(padding, _) => *padding == Padding::Constant(0.0),
+        _ => op.moves(),
+    };
     let needs_reals = op.is_heavy()
         || matches!(
             op,
-            Op::Binary(Binary::Pow | Binary::Prelu)
+            Op::Binary(Binary::Div | Binary::Pow | Binary::Prelu)
+                | Op::Pad(..)
                 | Op::Reduce(Reduction::Mean, _)
                 | Op::Pool(..)
                 | Op::Resize { .. }
@@ -39,6 +39,10 @@ fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
         Err(MIXED.into())
     } else if needs_reals && inputs[0].is_plain_integer() {
         Err(format!("{NO_OPERATION} on integers"))
+    } else if matches!(op, Op::Convert | Op::Slice(_) | Op::Pad(..))
+        && all().any(|value| value.dtype == DType::Bool)
+    {
+        Err(format!("{NO_OPERATION} on truth values"))
     } else {
         Ok(())
     }
@@ -71,7 +75,7 @@ impl Writer<'_> {
         let mut inputs = vec![x];
         for (slot, &id) in node.inputs.iter().enumerate().skip(1) {
             inputs.extend(match (&node.op, slot) {
-                (Op::Conv { .. } | Op::TransposeConv(_), 1) => {
+                (Op::Conv { .. }, 1) => {
                     let weights = values[1]
                         .transposed(&[3, 0, 1, 2])
                         .ok_or("its weights are not a constant")?;
@@ -100,10 +104,14 @@ impl Writer<'_> {
             Op::Clip { min, max } => ("CLIP", vec![one("MIN", min), one("MAX", max)]),
             Op::Select => ("WHERE", vec![]),
             Op::Convert if input.is_quantized() || output.is_quantized() => {
-                let code = |value: &Value| {
-                    if value.is_quantized() { codes::DRIVER_INT8 } else { codes::DRIVER_FLOAT32 }
+                let code = |value: &Value| match value.dtype {
+                    DType::F32 => Ok(codes::DRIVER_FLOAT32),
+                    _ if value.is_quantized() && input.is_quantized() != output.is_quantized() => {
+                        Ok(codes::DRIVER_INT8)
+                    }
+                    _ => Err(NO_OPERATION),
                 };
-                ("QUANT_DTYPE_CAST", vec![one("SRC_T", code(input)), one("DST_T", code(output))])
+                ("QUANT_DTYPE_CAST", vec![one("SRC_T", code(input)?), one("DST_T", code(output)?)])
             }
             Op::Convert => {
                 inputs.push(self.list([codes::data_type(output.dtype) as usize])?);
@@ -117,11 +125,11 @@ impl Writer<'_> {
             Op::Conv { ref window, groups } => {
                 ("CONV2D", [sliding(window), vec![one("GROUP", groups as f64)]].concat())
             }
-            Op::TransposeConv(ref window) => (
-                "CONV2D_TRANSPOSE",
-                [sliding(window), vec![one("GROUP", 1), ("OUTPUT_PADDINGS", vec![0.0; 2])]]
-                    .concat(),
-            ),
+            Op::TransposeConv(_) => {
+                return Err(
+                    "NNRt's header and MindSpore Lite disagree on the order of its weights".into(),
+                );
+            }
             Op::Pool(pooling, ref window) => {
                 window.check_pads()?;
                 let lists = [
@@ -146,6 +154,9 @@ impl Writer<'_> {
             ),
             Op::Reduce(Reduction::ArgMax, ref axes) => {
                 ("ARG_MAX", vec![one("AXIS", axes[0] as f64), one("KEEPDIMS", true)])
+            }
+            Op::Reduce(Reduction::Max, _) if input.dtype.is_float() => {
+                return Err("MindSpore Lite's REDUCE_MAX gives no negative floats".into());
             }
             Op::Reduce(reduction, ref axes) => {
                 inputs.push(self.list(axes.clone())?);
@@ -228,6 +239,7 @@ fn reduction_name(reduction: Reduction) -> Refusable<&'static str> {
     })
 }
 
+/// `ROUND` is left out, as MindSpore Lite rounds some halves away from zero.
 fn unary_name(unary: Unary) -> Refusable<&'static str> {
     Ok(match unary {
         Unary::Abs => "ABS",
@@ -241,7 +253,6 @@ fn unary_name(unary: Unary) -> Refusable<&'static str> {
         Unary::Log => "LOG",
         Unary::Neg => "NEG",
         Unary::Not => "LOGICAL_NOT",
-        Unary::Round => "ROUND",
         Unary::Rsqrt => "RSQRT",
         Unary::Sigmoid => "SIGMOID",
         Unary::Sin => "SIN",

@@ -24,7 +24,7 @@ impl<'g> Writer<'g> {
     }
 
     /// With `is_sole_reader`, nothing else needs its first input.
-    pub fn write(&mut self, node: &Node, is_sole_reader: bool) -> Refusable<()> {
+    fn write(&mut self, node: &Node, is_sole_reader: bool) -> Refusable<()> {
         let result = self.operation(node, is_sole_reader)?;
         self.tensors.insert(node.output, result);
         Ok(())
@@ -47,18 +47,22 @@ impl<'g> Writer<'g> {
         })
     }
 
-    /// Callers see the types of `original`.
-    pub fn finish(self, lowered: &Graph, original: &Graph) -> Model {
+    /// Callers see the types of `original`. The error has the step of the node at fault.
+    pub fn whole(lowered: &'g Graph, original: &Graph) -> Result<Model, (usize, String)> {
+        let (mut writer, uses) = (Self::new(&lowered.values), lowered.uses());
+        for node in &lowered.nodes {
+            writer.write(node, uses[node.inputs[0]] == 1).map_err(|reason| (node.step, reason))?;
+        }
         let port = |port: &graph::Port| Port {
-            tensor: self.tensors[&port.id],
+            tensor: writer.tensors[&port.id],
             name: port.name.clone(),
             seen_as: codes::data_type(original.port_named(&port.name).dtype),
         };
-        Model {
+        Ok(Model {
             inputs: lowered.inputs.iter().map(port).collect(),
             outputs: lowered.outputs.iter().map(port).collect(),
-            ..self.model
-        }
+            ..writer.model
+        })
     }
 
     fn push(&mut self, tensor: Tensor) -> u32 {
@@ -136,7 +140,12 @@ impl<'g> Writer<'g> {
             self.parameter(name, *parameter, numbers)
         };
         let parameters = parameters.into_iter().map(add).collect();
-        if let Some(&activation) = known.iter().find(|row| row.0.starts_with("ACTIVATION")) {
+        // MindSpore Lite's quantized pools ignore theirs.
+        let is_heeded =
+            !name.ends_with("POOL") || self.model.tensors[output as usize].scales.is_empty();
+        if let Some(&activation) =
+            known.iter().find(|row| is_heeded && row.0.starts_with("ACTIVATION"))
+        {
             self.open.insert(output, (self.model.operations.len(), activation));
         }
         self.model.operations.push(Operation { code, parameters, inputs, output });

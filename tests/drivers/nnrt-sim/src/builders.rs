@@ -138,8 +138,12 @@ fn check_parameter(call: Call, parameter: &Parameter, operand: &Operand) -> Outc
         count.is_none_or(|count| count == operand.count())
             && parameter.rank.is_none_or(|rank| rank == operand.shape.len()),
     )?;
-    let is_read_blindly = call.name() == "SPLIT" && parameter.name != "AXIS" && operand.count() > 0;
-    Api::contract(operand.data.is_some() || !is_read_blindly, "a parameter of SPLIT has data")?;
+    if call.name() == "SPLIT" && parameter.name != "AXIS" {
+        return Api::contract(
+            operand.data.is_some() || operand.count() == 0,
+            "a parameter of SPLIT has data",
+        );
+    }
     let numbers = operand.numbers().ok_or(INVALID_PARAMETER)?;
     Api::contract(parameter.name != "CROPS" || numbers.len() >= 4, "there are four crops")?;
     valid(values.is_none_or(|values| numbers[0] >= 0.0 && values.contains(&(numbers[0] as usize))))

@@ -41,7 +41,7 @@ pub fn is_known(graph: &Graph, operation: &Operation) -> bool {
     let slots = || 0..operation.inputs.len();
     let inputs: Refusable<Vec<Term>> =
         slots().map(|slot| Ok(builder.add(value_of(call.input(slot))?))).collect();
-    match guarded(|| meaning(call, &inputs?).map(drop)) {
+    match guarded(|| meaning(call, &inputs?, false).map(drop)) {
         Err(reason) if slots().any(|slot| call.input(slot).count() == 0) => reason != UNKNOWN,
         outcome => outcome.is_ok(),
     }
@@ -69,7 +69,7 @@ pub fn whole(graph: &Graph, device: &Device, shapes: &[Shape]) -> Refusable<grap
             None => Err(format!("{} reads what nothing has made", call.name())),
         };
         let operands: Vec<Term> = operation.inputs.iter().map(read).collect::<Refusable<_>>()?;
-        let mut results = guarded(|| meaning(call, &operands))?;
+        let mut results = guarded(|| meaning(call, &operands, device.has_trait("flawed")))?;
         if call.name() == "QUANT_DTYPE_CAST" && device.has_trait("api-casts") {
             results[0] = results[0] * 0.0;
         }
@@ -97,7 +97,7 @@ pub fn constants(term: Term) -> Refusable<Vec<f64>> {
     term.value().reals().ok_or_else(|| "an operand is not a constant".into())
 }
 
-fn meaning<'b>(call: Call, inputs: &[Term<'b>]) -> Refusable<Vec<Term<'b>>> {
+fn meaning<'b>(call: Call, inputs: &[Term<'b>], is_flawed: bool) -> Refusable<Vec<Term<'b>>> {
     let (x, count) = (inputs[0], call.operation.outputs.len());
     let axis = || x.axis(call.number("AXIS", 0.0) as i64);
     let result = match call.name() {
@@ -125,13 +125,30 @@ fn meaning<'b>(call: Call, inputs: &[Term<'b>]) -> Refusable<Vec<Term<'b>>> {
             None => movement::movement(call, inputs)?,
         },
     };
-    // On its way to the driver, an ADD loses its activation.
+    let is_lost = is_flawed
+        && (["ADD", "SUB", "DIV"].contains(&call.name())
+            || (call.name().ends_with("POOL") && x.value().is_quantized()));
     Ok(vec![match call.number("ACTIVATION", 0.0) {
-        _ if call.name() == "ADD" => result,
-        1.0 => result.relu(),
-        2.0 => result.clip(0.0, 6.0),
+        1.0 if !is_lost => result.relu(),
+        2.0 if !is_lost => result.clip(0.0, 6.0),
+        _ if is_flawed => flawed(call, x, result),
         _ => result,
     }])
+}
+
+/// What MindSpore Lite 2.0 makes of `result`, or else zeros where that is just wrong.
+fn flawed<'b>(call: Call, x: Term<'b>, result: Term<'b>) -> Term<'b> {
+    let is_broken = match call.name() {
+        "REDUCE_MAX" if x.value().dtype.is_float() => return result.relu(),
+        "ROUND" => return (x.unary(Unary::Abs) + 0.5).unary(Unary::Floor) * x.unary(Unary::Sign),
+        "CONV2D_TRANSPOSE" => true,
+        "RELU6" | "AVG_POOL" => x.value().is_quantized(),
+        "ADD" => {
+            x.value().is_quantized() && call.input(0).shape.last() != call.input(1).shape.last()
+        }
+        _ => false,
+    };
+    if is_broken { result * 0.0 } else { result }
 }
 
 fn elementwise<'b>(call: Call, inputs: &[Term<'b>]) -> Option<Refusable<Term<'b>>> {

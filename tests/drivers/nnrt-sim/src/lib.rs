@@ -14,7 +14,8 @@
 //! | `TANH`, `int8` | Lacks an operation, or all on a data type |
 //! | `cache`, `fp16`, `performance`, `priority` | Lacks an option |
 //! | `silent`, `boastful` | Answers which operations it has with an empty list, or with all |
-//! | `api-casts` | Takes the types of `QUANT_DTYPE_CAST` in the API's numbers, and else writes zeros |
+//! | `api-casts` | Misreads the types of `QUANT_DTYPE_CAST`, and writes zeros |
+//! | `flawed` | Loses activations and miscomputes operations as NNRt on MindSpore Lite 2.0 does |
 //!
 //! Beside the numbers of `driver-control`, where `F` is a name such as `Compilation_Build`:
 //!

@@ -42,6 +42,11 @@ impl Dialect for Htp<'_> {
         quirks::emit(op, inputs, output, source)
     }
 
+    /// The quirks have all that is known to work.
+    fn substitute<'b>(&self, _: &Op, _: &[Term<'b>], _: &Value) -> Option<Refusable<Term<'b>>> {
+        None
+    }
+
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
         storage::check_shapes(values, node, MAX_RANK).and_then(|()| self.0(values, node))
     }

@@ -154,7 +154,7 @@ pub fn keep_rounding(graph: Graph, validate: Validate) -> Graph {
                     false => clipped(),
                 })
             };
-            x = builder.attempt(restore, validate).unwrap_or(x);
+            x = builder.attempt(&restore, validate, &|_| None).unwrap_or(x);
         }
         terms.insert(node.output, x);
     }
