@@ -101,7 +101,7 @@ impl Writer<'_> {
                 ("LEAKY_RELU", vec![("NEGATIVE_SLOPE", values[1].reals().unwrap_or_default())])
             }
             Op::Binary(binary) => (binary.usual_name(), vec![]),
-            Op::Clip { min, max } => ("CLIP", vec![one("MIN", min), one("MAX", max)]),
+            Op::Clip { min, max } if min < max => ("CLIP", vec![one("MIN", min), one("MAX", max)]),
             Op::Select => ("WHERE", vec![]),
             Op::Convert if input.is_quantized() || output.is_quantized() => {
                 let code = |value: &Value| match value.dtype {
