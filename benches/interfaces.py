@@ -4,6 +4,7 @@ One caller, in one process; the figures are medians of alternating rounds.
 """
 
 import asyncio
+import collections
 import statistics
 import time
 from functools import partial
@@ -50,6 +51,18 @@ def blocking(call):
     return asyncio.run(awaited(as_coroutine))
 
 
+def mapped(run, inputs):
+    """`run` takes a source of requests, and yields their results."""
+
+    async def consume():
+        end, count = time.perf_counter() + SECONDS, 0
+        async for _ in run(iter(lambda: time.perf_counter() < end and inputs, False)):
+            count += 1
+        return (time.perf_counter() - end + SECONDS) / count * 1e6
+
+    return asyncio.run(consume())
+
+
 def pairs(session, reference, inputs):
     ours, theirs = partial(session.run, inputs), partial(reference.run, None, inputs)
 
@@ -59,6 +72,24 @@ def pairs(session, reference, inputs):
     def copy_then_in_executor():
         copies = {name: array.copy() for name, array in inputs.items()}
         return in_executor(partial(reference.run, None, copies))
+
+    async def our_map(source):
+        async with session.map(source) as results:
+            async for outputs in results:
+                yield outputs
+
+    async def asynchronous(source):
+        for item in source:
+            yield item
+
+    async def their_map(source):
+        window = collections.deque()
+        for _ in source:
+            window.append(copy_then_in_executor())
+            if len(window) == 16:
+                yield await window.popleft()
+        for future in window:
+            yield await future
 
     def on(run, call):
         return lambda: run(awaited(call))
@@ -73,6 +104,15 @@ def pairs(session, reference, inputs):
         "submit, asyncio": (
             on(asyncio.run, partial(session.submit, inputs)),
             on(asyncio.run, copy_then_in_executor),
+        ),
+        "map": (partial(mapped, our_map, inputs), partial(mapped, their_map, inputs)),
+        "map, async source": (
+            partial(mapped, lambda source: our_map(asynchronous(source)), inputs),
+            partial(mapped, their_map, inputs),
+        ),
+        "stream": (
+            lambda: asyncio.run(awaited(partial(session.stream().run, inputs))),
+            on(asyncio.run, in_executor),
         ),
         "run_sync": (
             partial(blocking, partial(session.run_sync, inputs)),

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from peers import contenders
+from peers import contender
 from workloads import WORKLOADS
 
 CALLERS = (1, 64)
@@ -30,10 +30,10 @@ async def closed_loop(infer, requests, callers, seconds):
     return (time.perf_counter() - start) / count * 1e6
 
 
-async def main(name, contender, model, seconds):
+async def main(name, who, model, seconds):
     workload = WORKLOADS[name]
     requests = workload.requests()
-    infer = contenders(workload.engine)[contender](Path(model))
+    infer = contender(workload, who)(Path(model))
     figures = {}
     for callers in CALLERS:
         await closed_loop(infer, requests, min(callers, 8), float(seconds) / 3)

@@ -6,6 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
+
 import npuasync
 
 from interpreters import interpreter_per_thread
@@ -79,6 +81,54 @@ def openvino_queue(streams, model):
 
     queue.set_callback(finished)
     return infer
+
+
+def ours_batched(padded, model):
+    batching = npuasync.Batching()
+    return npuasync.compile_sync(model, batching=batching, pad=dict.fromkeys(padded, 0)).run
+
+
+def ort_batcher(workers, threads, padded, model):
+    """Each worker takes up to 32 waiting requests, and pads them to the longest."""
+    session, waiting = oracles.onnx_session(model, threads), asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def run(requests):
+        if not padded:
+            inputs = {name: np.concatenate([it[name] for it in requests]) for name in requests[0]}
+            return session.run(None, inputs)[0][:, None]
+        lengths = [inputs[padded[0]].shape[1] for inputs in requests]
+        inputs = {name: np.zeros((len(requests), max(lengths)), "int64") for name in padded}
+        for row, (request, length) in enumerate(zip(requests, lengths, strict=True)):
+            for name in padded:
+                inputs[name][row, :length] = request[name]
+        output = session.run(None, inputs)[0]
+        return [output[row : row + 1, :length] for row, length in enumerate(lengths)]
+
+    async def work(pool):
+        while True:
+            batch = [await waiting.get()]
+            batch += [waiting.get_nowait() for _ in range(min(waiting.qsize(), 31))]
+            requests, futures = zip(*batch, strict=True)
+            for future, output in zip(futures, await pool(requests), strict=True):
+                future.set_result(output)
+
+    def infer(inputs):
+        future = loop.create_future()
+        waiting.put_nowait((inputs, future))
+        return future
+
+    infer.tasks = [asyncio.create_task(work(in_pool(1, run))) for _ in range(workers)]
+    return infer
+
+
+def batchers(padded):
+    theirs = {f"ORT batcher {w}x{t}": partial(ort_batcher, w, t, padded) for w, t in SPLITS}
+    return {"npuasync batched": partial(ours_batched, padded)} | theirs
+
+
+def contender(workload, name):
+    return (contenders(workload.engine) | batchers(workload.padded))[name]
 
 
 def contenders(engine):

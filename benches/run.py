@@ -3,6 +3,7 @@
 import argparse
 import json
 import pickle
+import re
 import statistics
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pathlib import Path
 
 import interfaces
 import npu
-from peers import contenders
+import scheduling
+from peers import CORES, batchers, contenders
 from workloads import WORKLOADS
 
-PARTS = ("speed", "footprint", "interfaces", "npu")
+PARTS = ("speed", "footprint", "interfaces", "npu", "batching", "load", "scheduling")
+BATCHED = ("ranker", "minilm-queries")
 
 
 def in_new_process(script, *arguments, data=None):
@@ -41,16 +44,51 @@ def medians(measurements, rounds):
     }
 
 
-def speed(name, model, options):
+def race(name, model, contenders, options):
     measurements = {
         contender: partial(in_new_process, "measure.py", name, contender, model, options.seconds)
-        for contender in contenders(WORKLOADS[name].engine)
-        if contender == "npuasync" or options.peers in contender
+        for contender in contenders
+        if "npuasync" in contender or re.search(options.peers, contender)
     }
-    rows = medians(measurements, options.rounds)
-    ours, *peers = rows.values()
-    best = {figure: min(peer[figure] for peer in peers) / ours[figure] for figure in ours}
-    return rows | {"best peer / ours": best}
+    return medians(measurements, options.rounds)
+
+
+def ratios(rows, ours, is_peer):
+    peers = [figures for name, figures in rows.items() if is_peer(name)]
+    return {name: min(it[name] for it in peers) / figure for name, figure in rows[ours].items()}
+
+
+def speed(name, model, options):
+    rows = race(name, model, contenders(WORKLOADS[name].engine), options)
+    return rows | {"best peer / ours": ratios(rows, "npuasync", lambda name: name != "npuasync")}
+
+
+def batching(name, model, options):
+    rows = race(name, model, contenders("onnx") | batchers(WORKLOADS[name].padded), options)
+    against = partial(ratios, rows, "npuasync batched")
+    return rows | {
+        "best unbatched peer / ours": against(lambda name: not re.search("npuasync|batch", name)),
+        "best batcher / ours": against(lambda name: "batcher" in name),
+        "batching off / on": against(lambda name: name == "npuasync"),
+    }
+
+
+def load(name, model, options):
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
+    rows = {}
+    for who in ("npuasync batched", "npuasync", f"ORT batcher {CORES}x1", f"ORT pool {CORES}x1"):
+        curve = in_new_process("open_loop.py", name, who, model, options.seconds)
+        rows |= {f"{who}, {rate}/s": point for rate, point in curve.items()}
+        for panel, percentile in zip(panels, ("p50, ms", "p99, ms"), strict=True):
+            points = [point[percentile] for point in curve.values()]
+            panel.loglog([int(rate) for rate in curve], points, ".-", label=who)
+            panel.set(xlabel="offered requests a second", title=f"{name}: {percentile}")
+    panels[0].legend()
+    with pyplot.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(options.plots / f"load-{name}.svg", metadata={"Date": None, "Creator": None})
+    return rows
 
 
 def footprint(name, model, options):
@@ -74,10 +112,10 @@ def compiling(name, options):
 
 
 def show(title, rows):
-    print(f"\n{title:30}" + "".join(f"{figure:>19}" for figure in next(iter(rows.values()))))
+    print(f"\n{title:34}" + "".join(f"{figure:>19}" for figure in next(iter(rows.values()))))
     for name, figures in rows.items():
         print(
-            f"  {name:28}" + "".join(f"{number:19.2f}" for number in figures.values()), flush=True
+            f"  {name:32}" + "".join(f"{number:19.2f}" for number in figures.values()), flush=True
         )
 
 
@@ -87,10 +125,13 @@ def main():
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
-    parser.add_argument("--peers", default="", help="only those with this in their name")
+    parser.add_argument("--peers", default="", help="only those whose names match this")
+    parser.add_argument("--plots", type=Path, default=Path("docs"), help="where plots go")
     parser.add_argument("--models", default="", help="for the npu part, only those with this")
     options = parser.parse_args()
-    parts = [part for part in (speed, footprint) if options.only in (None, part.__name__)]
+    parts = [
+        part for part in (speed, footprint, batching, load) if options.only in (None, part.__name__)
+    ]
     for name in options.workloads if parts else ():
         with tempfile.TemporaryDirectory() as folder:
             model = WORKLOADS[name].prepare(Path(folder))
@@ -99,11 +140,15 @@ def main():
                 continue
             for part in parts:
                 # A simulator's memory says nothing of a driver's.
-                if part is speed or WORKLOADS[name].engine not in ("nnapi", "nnrt"):
+                is_moot = part is footprint and WORKLOADS[name].engine in ("nnapi", "nnrt")
+                if not is_moot and (name in BATCHED or part in (speed, footprint)):
                     show(name, part(name, model, options))
     if options.only in (None, "interfaces"):
         for case, rows in interfaces.compare():
             show(case, rows)
+    if options.only in (None, "scheduling"):
+        for title, rows in scheduling.measure():
+            show(title, rows)
     if options.only in (None, "npu"):
         for name in filter(lambda name: options.models in name, npu.MODELS):
             show(name, compiling(name, options))

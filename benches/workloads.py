@@ -8,6 +8,8 @@ import numpy as np
 
 from support import onnx_models, oracles
 
+TEXT = ("input_ids", "attention_mask", "token_type_ids")
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -15,10 +17,13 @@ class Workload:
     # Returns the model's path; it may write the model into the folder that it is given.
     prepare: Callable[[Path], Path]
     request: Callable[[np.random.Generator], dict[str, np.ndarray]]
+    count: int = 19
+    # For batching, the inputs that may be padded with zeros.
+    padded: tuple[str, ...] = ()
 
     def requests(self):
         random = np.random.default_rng(0)
-        return [self.request(random) for _ in range(19)]
+        return [self.request(random) for _ in range(self.count)]
 
 
 def built(make):
@@ -46,9 +51,17 @@ def noise(name, *shape, dtype="float32"):
     return lambda random: {name: (random.random(shape) * scale).astype(dtype)}
 
 
+def tokens(random, length):
+    ids = random.integers(1000, 30000, (1, length))
+    return dict(zip(TEXT, (ids, ids * 0 + 1, ids * 0), strict=True))
+
+
 def sentence(random):
-    ids = random.integers(1000, 30000, (1, random.integers(6, 25)))
-    return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    return tokens(random, random.integers(6, 25))
+
+
+def query(random):
+    return tokens(random, int(np.clip(round(random.lognormal(np.log(11), 0.6)), 3, 64)))
 
 
 WORKLOADS = {
@@ -58,6 +71,7 @@ WORKLOADS = {
     ),
     "kws": Workload("tflite", public("kws_dscnn_hybrid.tflite"), noise("input_1", 1, 49, 10, 1)),
     "minilm": Workload("onnx", lambda _: oracles.minilm_file(), sentence),
+    "minilm-queries": Workload("onnx", lambda _: oracles.minilm_file(), query, 997, TEXT),
     "resnet50": Workload("onnx", built(onnx_models.resnet50), noise("x", 1, 3, 224, 224)),
     "yunet-640": Workload("onnx", public("yunet_n_dynamic.onnx"), noise("input", 1, 3, 640, 640)),
     "deeplab": Workload(

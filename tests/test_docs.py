@@ -9,7 +9,8 @@ import pytest
 
 import npuasync
 
-from support.checks import output_of, python
+from support import oracles
+from support.checks import minilm_path, python
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
@@ -30,16 +31,32 @@ def test_an_example_of_the_manual(page, source, mlp_bytes, tmp_path, emulator):
     assert re.search(f"^{LAST_LINES[page]}$", done.stdout, re.MULTILINE)
 
 
-def test_the_demo_reads_most_digits():
-    right, total = re.search(
-        r"(\d+) of (\d+)", output_of((ROOT / "examples/digits.py").read_text())
-    ).groups()
-    assert int(right) > 0.9 * int(total)
+def example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize(("name", "share"), [("digits.py", 0.9), ("frames.py", 0.8)])
+def test_an_example_reads_most_digits(name, share):
+    right, total = re.search(r"(\d+) of (\d+)", example(name)).groups()
+    assert int(right) > share * int(total)
+
+
+def test_the_search_finds_documents_by_meaning():
+    found = example("search.py", minilm_path(), oracles.minilm_file("tokenizer.json"))
+    assert re.match("how do I make bread: Knead.*\n.*puncture: A flat.*\n.*planet: Jupiter", found)
 
 
 def test_the_manual_names_everything_public():
     manual = (ROOT / "docs/api.md").read_text()
-    members = [*vars(npuasync.Session), *vars(npuasync.Future), *npuasync.__all__]
+    members = [
+        *vars(npuasync.Session),
+        *vars(npuasync.Future),
+        *vars(npuasync.Stream),
+        *npuasync.__all__,
+    ]
     assert [name for name in members if name[0] != "_" and name not in manual] == []
 
 

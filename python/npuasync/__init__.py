@@ -20,13 +20,16 @@ from npuasync._errors import (
 )
 from npuasync._future import Future
 from npuasync._nnapi_model import NnapiModel
-from npuasync._options import Nnapi, Nnrt, Qnn
+from npuasync._options import Batching, Nnapi, Nnrt, Qnn
 from npuasync._placement import Node, Partition, Placement
 from npuasync._session import Session
 from npuasync._specs import Quantization, TensorSpec
+from npuasync._stats import Latency, Stats
+from npuasync._stream import Stream
 from npuasync._verify import Comparison, Report, verify, verify_sync
 
 __all__ = [
+    "Batching",
     "ClosedError",
     "Comparison",
     "Device",
@@ -35,6 +38,7 @@ __all__ = [
     "FallbackWarning",
     "Future",
     "InputError",
+    "Latency",
     "ModelError",
     "Nnapi",
     "NnapiModel",
@@ -48,6 +52,8 @@ __all__ = [
     "Quantization",
     "Report",
     "Session",
+    "Stats",
+    "Stream",
     "TensorSpec",
     "UnsupportedError",
     "__version__",

@@ -40,8 +40,8 @@ def current_bridge() -> Bridge:
     loop: Any = _get_running_loop()
     # Trio may run inside an asyncio loop: in a notebook, or in guest mode.
     sniffio = sys.modules.get("sniffio")
-    in_trio = sniffio is not None and sniffio.thread_local.name == "trio"
-    if in_trio:
+    is_trio = sniffio is not None and sniffio.thread_local.name == "trio"
+    if is_trio:
         loop = sys.modules["trio"].lowlevel.current_trio_token()
     known = _bridges.get(id(loop))
     if known is not None and (bridge := known()) is not None:
@@ -49,18 +49,13 @@ def current_bridge() -> Bridge:
     if loop is None:
         raise RuntimeError("this needs a running asyncio or trio loop; threads have the sync forms")
     # In an empty context, so that the loop does not keep this caller's variables for ever.
-    bridge = _TrioBridge(loop) if in_trio else contextvars.Context().run(_connect_asyncio, loop)
+    bridge = _TrioBridge(loop) if is_trio else contextvars.Context().run(_connect_asyncio, loop)
     _bridges[id(loop)] = weakref.ref(bridge, partial(_bridges.pop, id(loop)))
     return bridge
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """For slow work in Python. When cancelled it raises at once."""
-    if isinstance(current_bridge(), _TrioBridge):
-        from trio import to_thread
-
-        return await to_thread.run_sync(work, abandon_on_cancel=True)
-    return await asyncio.to_thread(work)
+def in_trio() -> bool:
+    return isinstance(current_bridge(), _TrioBridge)
 
 
 def _open_port(loop: AbstractEventLoop | None) -> tuple[Port, socket.socket]:

@@ -1,17 +1,28 @@
 """From a model to a session."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from npuasync import _core
-from npuasync._bridges import current_bridge, in_thread
+from npuasync._bridges import current_bridge
 from npuasync._errors import ModelError
 from npuasync._libraries import prepare_libraries
 from npuasync._nnapi_model import NnapiModel
-from npuasync._options import Overflow, Performance, Settings, Shapes, StrPath, Vendor, absolute
+from npuasync._options import (
+    Batching,
+    Overflow,
+    Performance,
+    Settings,
+    Shapes,
+    StrPath,
+    Vendor,
+    absolute,
+)
 from npuasync._session import Session
+from npuasync._tasks import in_thread
 
 Model: TypeAlias = StrPath | bytes | bytearray | memoryview | NnapiModel
 
@@ -60,7 +71,9 @@ async def compile(
     device: str = "auto",
     fallback: bool | None = None,
     shapes: Shapes | None = None,
+    pad: Mapping[str, float] | None = None,
     cache: bool | StrPath = True,
+    batching: Batching | None = None,
     performance: Performance | None = None,
     max_queue: int = 1024,
     overflow: Overflow = "wait",
@@ -83,11 +96,15 @@ async def compile(
             `FallbackWarning`. With False they raise `UnsupportedError`.
         shapes: Input shapes to compile ahead, such as `{"ids": (1, 128)}`, or a list of these.
             Without it, an NPU compiles each new shape on first use.
+        pad: For inputs that may be padded to a batch or to one of `shapes`, the value to fill with.
+            Outputs are cut back.
         cache: True for the user's cache folder, another folder, or False.
+        batching: Lets concurrent requests share a run. With this or `pad`, a model whose answers
+            would change raises `UnsupportedError`.
         performance: "low_power", "balanced" (the default), "sustained" or "burst".
         max_queue: How many requests may be queued, not counting those that are running.
         overflow: At a full queue `run` waits its turn, or with "reject" raises `OverloadedError`.
-        workers: The most requests that run at once.
+        workers: The most runs at once.
         threads: CPU threads for each of them. By default a lone request takes every core, and
             concurrent ones take one each.
         graph: The graph of a context binary or the TFLite signature, where there are several.
@@ -98,7 +115,9 @@ async def compile(
         device=device,
         fallback=fallback,
         shapes=shapes,
+        pad=pad,
         cache=cache,
+        batching=batching,
         performance=performance,
         max_queue=max_queue,
         overflow=overflow,
@@ -118,7 +137,9 @@ def compile_sync(
     device: str = "auto",
     fallback: bool | None = None,
     shapes: Shapes | None = None,
+    pad: Mapping[str, float] | None = None,
     cache: bool | StrPath = True,
+    batching: Batching | None = None,
     performance: Performance | None = None,
     max_queue: int = 1024,
     overflow: Overflow = "wait",
@@ -133,7 +154,9 @@ def compile_sync(
         device=device,
         fallback=fallback,
         shapes=shapes,
+        pad=pad,
         cache=cache,
+        batching=batching,
         performance=performance,
         max_queue=max_queue,
         overflow=overflow,

@@ -10,7 +10,17 @@ from npuasync._libraries import Libraries
 from npuasync._nnapi_model import NnapiModel
 from npuasync._options import Settings
 
-__all__ = ["Call", "Draft", "Port", "Session", "__version__", "discover", "forked", "open"]
+__all__ = [
+    "Call",
+    "Draft",
+    "Port",
+    "Session",
+    "Variables",
+    "__version__",
+    "discover",
+    "forked",
+    "open",
+]
 __version__: str
 
 _T = TypeVar("_T")
@@ -22,6 +32,15 @@ _Placement: TypeAlias = tuple[list[tuple[str, list[tuple[str, str, str | None]]]
 _Report: TypeAlias = tuple[
     _Placement, str, list[tuple[str, float, float, float, bool]], tuple[str, str] | None
 ]
+
+_Latency: TypeAlias = tuple[int, float, float, float, float, float]
+_Stats: TypeAlias = tuple[
+    tuple[int, int, int, int, int, int, int, int], dict[int, int], _Latency, _Latency, int
+]
+
+@final
+class Variables:
+    def next(self) -> Variables: ...
 
 @final
 class Call(Generic[_T]):
@@ -49,8 +68,21 @@ class Session:
     def inputs(self) -> list[_Spec]: ...
     @property
     def outputs(self) -> list[_Spec]: ...
+    @property
+    def batching(self) -> tuple[dict[str, int], int, float] | None: ...
+    @property
+    def capacity(self) -> int: ...
+    def variables(self) -> Variables | None: ...
+    def stats(self) -> _Stats: ...
     def enqueue(
-        self, inputs: object, timeout: float | None, copy: bool, reject: bool, /
+        self,
+        inputs: object,
+        timeout: float | None,
+        priority: int,
+        copy: bool,
+        reject: bool,
+        variables: Variables | None = None,
+        /,
     ) -> Call[dict[str, NDArray[Any]]]: ...
     def generate(self, shapes: list[tuple[int, ...] | None], /) -> dict[str, NDArray[Any]]: ...
     def export(self, path: Path, as_context: bool, /) -> Call[None]: ...

@@ -4,10 +4,12 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Overflow: TypeAlias = Literal["wait", "reject"]
@@ -17,6 +19,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]] | Iterable[Mapping[str, Sequence
 
 _MOST_THREADS = 1024
 _MOST_VARIANTS = 256
+_MOST_AXES = 64
 _LARGEST_COUNT = 2**31
 _CACHE_MEGABYTES = 4096
 
@@ -39,7 +42,7 @@ class Qnn:
     def __post_init__(self) -> None:
         _check_type("share_weights", self.share_weights, (bool, type(None)), "True or False")
         if self.soc_model is not None:
-            _check_count("soc_model", self.soc_model, _LARGEST_COUNT)
+            check_count("soc_model", self.soc_model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +94,36 @@ class Nnrt:
 Vendor: TypeAlias = Qnn | Nnapi | Nnrt
 
 
+@dataclass(frozen=True, slots=True)
+class Batching:
+    """How concurrent requests share a run.
+
+    Attributes:
+        max_size: The most rows of a run. A request with more is split and joined again.
+        max_wait: Seconds that a request may wait for a fuller batch. With 0 it never waits, and
+            batches grow with the load.
+        axes: The batch axis of inputs and outputs, by name, where the model leaves that open.
+    """
+
+    max_size: int = 32
+    max_wait: float = 0.0
+    axes: Mapping[str, int] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        check_count("max_size", self.max_size)
+        _check_type("max_wait", self.max_wait, Real, "a number of seconds")
+        if not 0 <= self.max_wait < _LARGEST_COUNT:
+            raise ValueError(f"max_wait must be 0 or more, and finite, not {self.max_wait}")
+        for name, axis in _by_name("axes", self.axes, '{"state": 1}'):
+            check_count(f"the batch axis of {name!r}", axis, _MOST_AXES, least=0)
+
+
+class BatchingSettings:
+    def __init__(self, options: Batching) -> None:
+        self.max_size, self.max_wait = options.max_size, float(options.max_wait)
+        self.axes = [{"name": name, "axis": axis} for name, axis in (options.axes or {}).items()]
+
+
 class NnapiSettings:
     """In NNAPI's own units."""
 
@@ -124,7 +157,9 @@ class Settings:
         device: str,
         fallback: bool | None = None,
         shapes: Shapes | None = None,
+        pad: Mapping[str, float] | None = None,
         cache: bool | StrPath = False,
+        batching: Batching | None = None,
         performance: Performance | None = None,
         max_queue: int = 1,
         overflow: Overflow = "wait",
@@ -137,16 +172,18 @@ class Settings:
         _check_type("graph", graph, (str, type(None)), "a name")
         _check_type("fallback", fallback, (bool, type(None)), "True or False")
         _check_type("options", options, (Qnn, Nnapi, Nnrt, type(None)), "a Qnn, Nnapi or Nnrt")
+        _check_type("batching", batching, (Batching, type(None)), "a Batching")
         _check_choice("overflow", overflow, get_args(Overflow))
         if performance is not None:
             _check_choice("performance", performance, get_args(Performance))
-        _check_count("max_queue", max_queue, _LARGEST_COUNT)
+        check_count("max_queue", max_queue)
         for name, count in (("workers", workers), ("threads", threads)):
             if count is not None:
-                _check_count(name, count, _MOST_THREADS)
+                check_count(name, count, _MOST_THREADS)
         self.device, self.graph, self.fallback = device, graph, fallback
         self.max_queue, self.workers, self.threads = max_queue, workers, threads
         self.shapes, self.cache, self.performance = _variants(shapes), _cache(cache), performance
+        self.batching, self.pad = batching and BatchingSettings(batching), _fills(pad)
         self.nnapi = NnapiSettings(options) if isinstance(options, Nnapi) else None
         self.nnrt = NnrtSettings(options) if isinstance(options, Nnrt) else None
         qnn = options if isinstance(options, Qnn) else Qnn()
@@ -172,8 +209,24 @@ def _variants(shapes: Shapes | None) -> list[list[dict[str, object]]]:
             _check_type("an input's name in shapes", name, str, "text")
             _check_type(f"the shape of {name!r}", shape, Iterable, "a sequence of sizes")
             for size in shape:
-                _check_count(f"a size of {name!r} in shapes", size, _LARGEST_COUNT, least=0)
+                check_count(f"a size of {name!r} in shapes", size, least=0)
     return [[{"name": n, "sizes": list(s)} for n, s in entry.items()] for entry in entries]
+
+
+def _by_name(option: str, values: Mapping[str, Any] | None, example: str) -> list[tuple[str, Any]]:
+    _check_type(option, values, (Mapping, type(None)), f"a mapping such as {example}")
+    for name in values or ():
+        _check_type(f"a name in {option}", name, str, "text")
+    return list((values or {}).items())
+
+
+def _fills(pad: Mapping[str, float] | None) -> list[dict[str, object]]:
+    fills = _by_name("pad", pad, '{"ids": 0}')
+    for name, value in fills:
+        _check_type(f"the value of {name!r} in pad", value, (Real, np.bool_), "a number")
+        if hasattr(value, "__index__") and abs(int(value)) > 2**53:
+            raise ValueError(f"the value of {name!r} in pad must be within 2**53, not {value}")
+    return [{"name": name, "value": float(value)} for name, value in fills]
 
 
 def _cache(cache: bool | StrPath) -> Cache:
@@ -198,7 +251,7 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def _check_count(name: str, count: int, most: int, least: int = 1) -> None:
+def check_count(name: str, count: int, most: int = _LARGEST_COUNT, least: int = 1) -> None:
     if not hasattr(count, "__index__"):
         raise TypeError(f"{name} must be an integer, not {count!r}")
     if not least <= operator.index(count) <= most:

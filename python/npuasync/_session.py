@@ -1,13 +1,20 @@
 """A compiled model, and the ways to run it."""
 
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Literal, Self, final
 
 from npuasync import _core
 from npuasync._bridges import current_bridge
 from npuasync._future import Future, Outputs
-from npuasync._options import StrPath, absolute
+from npuasync._map import Source, mapping
+from npuasync._options import Batching, StrPath, absolute, check_count
 from npuasync._placement import Placement, placement_from_core
 from npuasync._specs import TensorSpec, spec_from_core
+from npuasync._stats import Stats, stats_from_core
+from npuasync._stream import Stream
+
+_LEAST_CONCURRENCY = 16
 
 
 @final
@@ -46,27 +53,84 @@ class Session:
         """Whether the last compile was restored, saved, saved over an unfit one, or not cached."""
         return self._core.cache_state
 
-    async def run(self, inputs: object, *, timeout: float | None = None) -> Outputs:
+    @property
+    def batching(self) -> Batching | None:
+        """The `batching` in force, with the axes that were found."""
+        axes, max_size, max_wait = self._core.batching or ({}, 1, 0)
+        return Batching(max_size, max_wait, axes) if axes else None
+
+    def stats(self) -> Stats:
+        return stats_from_core(self._core.stats())
+
+    async def run(
+        self, inputs: object, *, timeout: float | None = None, priority: int = 0
+    ) -> Outputs:
         """Runs the model, and returns arrays that are the caller's for good.
 
         `inputs` is a mapping, a tuple with one item for each input, or the value of the only
-        input. They must stay unchanged until this returns or raises.
+        input. They must stay unchanged until this returns or raises. A higher `priority` goes
+        first, among all sessions on the device.
 
         When cancelled, or after `timeout` seconds, it raises at once. A request that was still
         queued then never reaches the driver.
         """
-        return await current_bridge().perform(self._enqueue, inputs, timeout, False, self._reject)
+        return await current_bridge().perform(
+            self._enqueue, inputs, timeout, priority, False, self._reject
+        )
 
-    def run_sync(self, inputs: object, *, timeout: float | None = None) -> Outputs:
+    def run_sync(
+        self, inputs: object, *, timeout: float | None = None, priority: int = 0
+    ) -> Outputs:
         """`run` for plain threads, through the same queue. Ctrl-C cancels the request."""
-        return self._enqueue(inputs, timeout, False, self._reject).join()
+        return self._enqueue(inputs, timeout, priority, False, self._reject).join()
 
-    def submit(self, inputs: object, *, timeout: float | None = None) -> Future:
+    def submit(self, inputs: object, *, timeout: float | None = None, priority: int = 0) -> Future:
         """Queues a copy of the inputs at once, so the caller may reuse them on the next line.
 
         It never waits: a full queue raises `OverloadedError`.
         """
-        return Future(self._enqueue(inputs, timeout, True, True))
+        return Future(self._enqueue(inputs, timeout, priority, True, True))
+
+    def map(
+        self,
+        source: Source,
+        *,
+        concurrency: int | None = None,
+        ordered: bool = True,
+        timeout: float | None = None,
+        priority: int = 0,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Outputs]]:
+        """Runs each item of `source`: `async with session.map(frames) as results`.
+
+        Each item is copied before the next is asked for. A plain iterable is read on a thread of
+        its own, so it may block. An error, or leaving the block, cancels the rest.
+
+        Args:
+            concurrency: The most items that are read and not yet yielded. By default, enough to
+                keep the device busy.
+            ordered: With False, results come as they are ready, each with its item's `index`.
+            timeout: For each item, from when it is read.
+        """
+        if concurrency is None:
+            concurrency = max(2 * self._core.capacity, _LEAST_CONCURRENCY)
+        check_count("concurrency", concurrency)
+
+        def enqueue(item: object) -> "_core.Call[Outputs]":
+            return self._enqueue(item, timeout, priority, True, False)
+
+        return mapping(enqueue, source, concurrency, ordered)
+
+    def stream(
+        self, state: Mapping[str, str] | None = None, initial: Mapping[str, object] | None = None
+    ) -> Stream:
+        """For runs that carry state, which no other stream or run sees. Use it in a `with`.
+
+        Args:
+            state: For each output that is state, the input that takes it in the next step. A
+                TFLite model's variables are carried as well.
+            initial: Values for those inputs. By default they are zeros, with free dimensions of 1.
+        """
+        return Stream(self, state or {}, initial or {})
 
     async def export(self, path: StrPath) -> None:
         """Writes one file with the portable model, the options and all that is compiled.

@@ -100,10 +100,10 @@ def two_signatures():
     return b.encode()
 
 
-def running_total():
+def running_total(with_selection=True):
     """A resource variable that starts at 10, and to which each run adds its input.
 
-    The size of its second output depends on the data.
+    The size of its second output, if it has that, depends on the data.
     """
     b = Builder()
 
@@ -117,7 +117,8 @@ def running_total():
     b.op("READ_VARIABLE", [variable], [before])
     b.op("ADD", [before, b.input("x", [1])], [after], "AddOptions")
     b.op("ASSIGN_VARIABLE", [variable, after], [])
-    b.op("WHERE", [b.input("mask", [99], "bool")], [b.output("found", [None, 1], "int64")])
+    if with_selection:
+        b.op("WHERE", [b.input("mask", [99], "bool")], [b.output("found", [None, 1], "int64")])
     b.subgraph()
     b.op("ASSIGN_VARIABLE", [handle(), b.constant(np.float32([10]))], [])
     return b.encode()

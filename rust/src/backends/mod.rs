@@ -12,11 +12,13 @@ pub mod onnxruntime;
 pub mod qnn;
 mod staging;
 mod stdio;
+mod variables;
 
 use std::time::Duration;
 
 pub use accelerator::{Accelerator, Binary, Compiler, Part, Refusal};
 pub use library::Location;
+pub use variables::Variables;
 
 use crate::error::{Error, Result};
 use crate::tensor::{TensorRef, TensorSpec, Tensors};
@@ -32,11 +34,21 @@ pub trait Executable: Send + Sync {
 
 /// What the scheduler knows as a run starts. A CPU engine chooses its threads by it.
 #[derive(Clone, Copy)]
-pub struct Load {
+pub struct Load<'a> {
     /// Other runs want the cores too, and one thread each serves them best.
     pub crowded: bool,
     /// How long the model's recent runs took.
     pub expected: Duration,
+    /// The inputs are those of several requests.
+    pub is_merged: bool,
+    /// For a step of a stream. Any other run starts from reset state.
+    pub variables: Option<&'a Variables>,
+}
+
+impl Load<'_> {
+    /// For a run that is no request.
+    pub const ALONE: Self =
+        Self { crowded: false, expected: Duration::ZERO, is_merged: false, variables: None };
 }
 
 /// How much power a device may spend on speed.

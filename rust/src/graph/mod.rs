@@ -11,6 +11,7 @@ mod op;
 pub mod passes;
 mod program;
 mod resize;
+mod rows;
 mod term;
 mod value;
 mod window;

@@ -38,12 +38,12 @@ pub struct Step {
     pub reads: Vec<Id>,
     pub makes: Vec<Id>,
     /// Its nodes in the graph, unless it has no translation.
-    nodes: Refusable<Range<usize>>,
+    pub(super) nodes: Refusable<Range<usize>>,
 }
 
 #[derive(Default)]
 pub struct Program {
-    builder: Builder,
+    pub(super) builder: Builder,
     /// The first values of the graph are these.
     pub edges: Vec<Edge>,
     pub steps: Vec<Step>,

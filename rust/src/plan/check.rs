@@ -9,10 +9,10 @@ use std::sync::Arc;
 use super::cache::Made;
 use super::difference::{Difference, Precision};
 use super::recipe::{Spec, Variant, Verdict, specs};
+use super::sample;
 use super::stages::{DeviceStage, Guards};
 use super::target::Target;
-use super::{ALONE, sample};
-use crate::backends::{Binary, Executable};
+use crate::backends::{Binary, Executable, Load};
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 
@@ -62,8 +62,12 @@ impl Reference {
 
     pub fn run(&self, inputs: &[Tensor]) -> Result<Values> {
         let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
-        let mut values: Values =
-            self.outputs.iter().cloned().zip(self.executable.execute(&views, ALONE)?).collect();
+        let mut values: Values = self
+            .outputs
+            .iter()
+            .cloned()
+            .zip(self.executable.execute(&views, Load::ALONE)?)
+            .collect();
         self.executable.rest();
         for (name, input) in self.inputs.iter().zip(views) {
             values.insert(name.clone(), input.to_tensor()?);
@@ -84,7 +88,7 @@ pub fn compare_stages(
         let Some(name) = &stage.graph else { continue };
         let loaded = DeviceStage::load(binary, name, stage, guards)?;
         let inputs: Vec<_> = loaded.reads.iter().map(|spec| expected[&spec.name].view()).collect();
-        for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, ALONE)?) {
+        for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, Load::ALONE)?) {
             differences.push((spec.clone(), difference(spec, &made, expected)?));
         }
     }

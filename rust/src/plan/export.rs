@@ -21,6 +21,9 @@ impl Plan {
             soc_model: options.soc_model,
             nnapi: options.nnapi,
             nnrt: options.nnrt,
+            batching: options.batching.clone(),
+            pad: options.pad.clone(),
+            axes: self.batcher.as_ref().map(|batcher| batcher.axes.clone()),
             ..Export::default()
         };
         match &self.origin {

@@ -1,5 +1,6 @@
 //! A model and its options become something that runs on a device.
 
+mod batching;
 mod build;
 mod cache;
 mod chain;
@@ -25,8 +26,8 @@ mod verify;
 mod zero_rows;
 
 use std::sync::Arc;
-use std::time::Duration;
 
+pub use batching::{Batcher, Extent, Fit, Merged, Tally};
 pub use cache::Cache;
 pub use devices::{Absence, CPU, Libraries, discover};
 pub use open::Source;
@@ -39,20 +40,23 @@ pub use verify::Report;
 use crate::backends::qnn::{Driver, Vote};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
+use crate::graph::Label;
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
+use batching::Axes;
 use cache::CacheState;
 use placement::Partition;
-use portable::Portable;
+use portable::{Format, Portable};
 use variants::{Variants, shapes_of};
-
-/// For a run that is no request.
-const ALONE: Load = Load { crowded: false, expected: Duration::ZERO };
 
 pub struct Plan {
     executable: Arc<dyn Executable>,
     pub status: Arc<Status>,
     options: Options,
     origin: Origin,
+    /// What an export knows of its batch axes and lengths.
+    exported_axes: Option<Axes>,
+    /// Set by `start`, under `batching` or `pad`.
+    pub batcher: Option<Arc<Batcher>>,
 }
 
 enum Origin {
@@ -72,15 +76,24 @@ pub struct Lack {
 }
 
 impl Plan {
+    fn new(
+        executable: Arc<dyn Executable>,
+        status: Arc<Status>,
+        options: Options,
+        origin: Origin,
+    ) -> Self {
+        Self { executable, status, options, origin, exported_axes: None, batcher: None }
+    }
+
     #[cfg(test)]
-    pub fn new(device: &'static str, executable: impl Executable + 'static) -> Self {
+    pub fn for_test(device: &'static str, executable: impl Executable + 'static) -> Self {
         let status = Status::new(device, Placement::default(), CacheState::Off);
-        Self {
-            executable: Arc::new(executable),
+        Self::new(
+            Arc::new(executable),
             status,
-            options: Options::default(),
-            origin: Origin::Precompiled { _vote: None },
-        }
+            Options::default(),
+            Origin::Precompiled { _vote: None },
+        )
     }
 
     fn precompiled(
@@ -98,25 +111,28 @@ impl Plan {
             Status::new(device, placement, CacheState::Off),
             Vote::cast(driver, options.performance()),
         );
-        let plan =
-            Self { executable, status, options, origin: Origin::Precompiled { _vote: vote } };
+        let plan = Self::new(executable, status, options, Origin::Precompiled { _vote: vote });
         plan.options.listed_shapes(&plan.signature()).map(|_| plan)
     }
 
     /// Compiles what is known ahead, and warms it up on the sample.
-    pub fn start(&self, sample: Option<Vec<Tensor>>) -> Result<()> {
+    pub fn start(&mut self, sample: Option<Vec<Tensor>>) -> Result<()> {
         let views: Option<Vec<TensorRef>> =
             sample.as_ref().map(|all| all.iter().map(Tensor::view).collect());
         if let Origin::Device(variants) = &self.origin {
             let copy = views.as_ref().map(|all| all.iter().map(|it| it.to_tensor()).collect());
             variants.start(copy.transpose()?)?;
+        }
+        self.batcher = self.find_batcher(sample.as_deref())?.map(Arc::new);
+        if let Origin::Device(variants) = &self.origin {
+            variants.release_cpu();
             let is_listed = |views: &Vec<TensorRef>| variants.declared.contains(&shapes_of(views));
             if !variants.declared.is_empty() && !views.as_ref().is_some_and(is_listed) {
                 return Ok(());
             }
         }
         let warmed = views.map_or(Ok(()), |views| {
-            self.execute(&views, ALONE).map(drop).inspect(|()| self.rest())
+            self.execute(&views, Load::ALONE).map(drop).inspect(|()| self.rest())
         });
         warmed.map_err(|error| match error {
             Error::Input(text) => Error::Input(format!("in `sample`: {text}")),
@@ -157,6 +173,53 @@ impl Plan {
 
     pub fn signature(&self) -> Signature {
         Signature::new(self.inputs(), self.executable.outputs())
+    }
+
+    fn portable(&self) -> Option<&Portable> {
+        match &self.origin {
+            Origin::Precompiled { .. } => None,
+            Origin::Cpu(model) => Some(model),
+            Origin::Device(variants) => Some(&variants.target.model),
+        }
+    }
+
+    /// Of the model with its weights, unless it is precompiled or nothing is cached.
+    fn digest(&self) -> Result<Option<String>> {
+        let cache = &self.options.cache;
+        Ok(match &self.origin {
+            Origin::Device(variants) => Some(variants.target.digest.clone()),
+            Origin::Cpu(model) if cache.limit > 0 => {
+                Some(model.whole_digest(model.digest(cache)?, &model.external_files()?, cache)?)
+            }
+            _ => None,
+        })
+    }
+
+    /// What gives the right answers at any shapes: the CPU, if the model runs there.
+    fn reference(&self) -> Result<Arc<dyn Executable>> {
+        match &self.origin {
+            Origin::Device(variants) if variants.target.model.has_engine() => variants.target.cpu(),
+            _ => Ok(self.executable.clone()),
+        }
+    }
+
+    /// Whether it rounds its values to integers on the way.
+    fn is_quantized(&self) -> bool {
+        let rounds = |label: &Label| {
+            let op = label.op.to_lowercase();
+            op.starts_with("qlinear") || op.replace("dequantize", "").contains("quantize")
+        };
+        self.inputs().iter().any(|spec| spec.quantization.is_some())
+            || self.portable().is_some_and(|model| model.labels.iter().any(rounds))
+    }
+
+    /// Whether a stream may have variables to carry. A study of its rows would have met them.
+    pub fn may_have_variables(&self) -> bool {
+        let is_followed = |batcher: &Arc<Batcher>| {
+            self.options.batching.is_some() && batcher.axes.fixed_rows() != Some(1)
+        };
+        self.portable().is_some_and(|model| model.format == Format::Tflite)
+            && !self.batcher.as_ref().is_some_and(is_followed)
     }
 
     /// What `prepare` should compile for these inputs, on another thread than a worker.

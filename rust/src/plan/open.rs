@@ -57,8 +57,9 @@ impl Opening {
             Model::Export(bytes) if self.export.is_none() => {
                 let export: Export = unseal(EXPORT, &bytes)?;
                 self.options.complete_from(&export);
+                let exported_axes = export.axes.clone();
                 let model = self.export.insert(export).model.clone();
-                self.identify(model, None)
+                self.identify(model, None).map(|plan| Plan { exported_axes, ..plan })
             }
             Model::Export(_) => Err(Error::Model("the export holds another export".into())),
             Model::QnnContext(binary) => {
@@ -125,7 +126,7 @@ impl Opening {
             Err((Ok(executable), reason)) => {
                 let status =
                     Status::new(CPU, Placement::on_cpu(&model.labels, &reason), CacheState::Off);
-                let plan = Plan { executable, status, options, origin: Origin::Cpu(model.into()) };
+                let plan = Plan::new(executable, status, options, Origin::Cpu(model.into()));
                 return plan.options.listed_shapes(&plan.signature()).map(|_| plan);
             }
             // A reference driver serves a model that runs nowhere else.
@@ -148,6 +149,6 @@ impl Opening {
         let declared = fixed.map_or(listed, |shapes| vec![shapes]);
         let status = Status::new(target.id(), Placement::default(), cache);
         let variants = Arc::new(Variants::new(target, status.clone(), declared, wanted.is_named()));
-        Ok(Plan { executable: variants.clone(), status, options, origin: Origin::Device(variants) })
+        Ok(Plan::new(variants.clone(), status, options, Origin::Device(variants)))
     }
 }

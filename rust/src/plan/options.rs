@@ -1,5 +1,6 @@
 //! The options of a compile.
 
+use super::batching::{Batching, Fill};
 use super::cache::Cache;
 use super::recipe::{Export, NamedShapes, Shapes};
 use super::{Signature, sample};
@@ -22,6 +23,8 @@ pub struct Options {
     pub share_weights: Option<bool>,
     pub nnapi: Option<nnapi::Settings>,
     pub nnrt: Option<nnrt::Settings>,
+    pub batching: Option<Batching>,
+    pub pad: Vec<Fill>,
 }
 
 impl Options {
@@ -40,6 +43,10 @@ impl Options {
         self.soc_model = self.soc_model.or(export.soc_model);
         self.nnapi = self.nnapi.or(export.nnapi);
         self.nnrt = self.nnrt.or(export.nnrt);
+        self.batching = self.batching.take().or(export.batching.clone());
+        if self.pad.is_empty() {
+            self.pad.clone_from(&export.pad);
+        }
         if self.shapes.is_empty() {
             self.shapes.clone_from(&export.shapes);
         }

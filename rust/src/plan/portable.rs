@@ -9,8 +9,8 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::cache::{self, Cache};
 use super::files::Stamped;
 use super::recipe::Shapes;
-use super::{ALONE, Libraries, sample};
-use crate::backends::{Executable, litert, onnxruntime};
+use super::{Libraries, sample};
+use crate::backends::{Executable, Load, litert, onnxruntime};
 use crate::error::{Error, Result};
 use crate::formats::{nnapi, onnx, tflite};
 use crate::graph::{Form, Id, Label, Program};
@@ -82,12 +82,13 @@ impl Portable {
         }
     }
 
-    /// `names` are its `external_files`.
-    pub fn weight_digests(&self, names: &[String], cache: &Cache) -> Result<Vec<String>> {
+    /// From its `digest` and its `external_files`.
+    pub fn whole_digest(&self, own: String, names: &[String], cache: &Cache) -> Result<String> {
         let stamp =
             |name: &String| Stamped::new(&self.folder().unwrap_or(Path::new("")).join(name));
         let files = names.iter().map(stamp).collect::<Result<_>>()?;
-        self.weights.get_or_init(|| files).iter().map(|file| cache.digest(file)).collect()
+        let weights = self.weights.get_or_init(|| files).iter().map(|file| cache.digest(file));
+        Ok(cache::key((own, weights.collect::<Result<Vec<_>>>()?)))
     }
 
     /// The model with all its weights inside.
@@ -208,7 +209,7 @@ impl Portable {
         let probe = |model: Vec<u8>| {
             let inputs = sample::generate(&pinned, |_| None)?;
             self.load_part(model.into())?
-                .execute(&inputs.iter().map(Tensor::view).collect::<Vec<_>>(), ALONE)
+                .execute(&inputs.iter().map(Tensor::view).collect::<Vec<_>>(), Load::ALONE)
         };
         let program =
             tflite::Model::parse(&bytes, self.graph.as_deref())?.program(shapes, probe)?;

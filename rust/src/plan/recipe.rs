@@ -5,6 +5,7 @@
 use bytes::Bytes;
 use prost::Message;
 
+use super::batching::{Axes, Batching, Fill};
 use crate::backends::{nnapi, nnrt};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{dtype_of, element_type_of};
@@ -158,6 +159,12 @@ pub struct Export {
     pub nnapi: Option<nnapi::Settings>,
     #[prost(message, optional, tag = "12")]
     pub nnrt: Option<nnrt::Settings>,
+    #[prost(message, optional, tag = "13")]
+    pub batching: Option<Batching>,
+    #[prost(message, repeated, tag = "14")]
+    pub pad: Vec<Fill>,
+    #[prost(message, optional, tag = "15")]
+    pub axes: Option<Axes>,
 }
 
 /// One entry of the `shapes` option.

@@ -1,11 +1,13 @@
 //! Inputs for when the caller gave none, or none of these shapes.
 
+use xxhash_rust::xxh3::xxh3_128;
+
 use super::recipe::Shapes;
 use crate::error::Result;
 use crate::tensor::{DType, Dim, Kind, Shape, Tensor, TensorRef, TensorSpec, byte_len, encode};
 
 /// It suits the lengths of text models and the strides of image models.
-const USUAL_SIZE: usize = 64;
+pub const USUAL_SIZE: usize = 64;
 
 pub fn pinned(inputs: &[TensorSpec], shapes: &Shapes) -> Vec<TensorSpec> {
     let mut pinned = inputs.to_vec();
@@ -64,6 +66,10 @@ pub fn generate(
             .to_tensor()
     };
     inputs.iter().enumerate().map(generate).collect()
+}
+
+pub fn digests(sample: &[Tensor]) -> Vec<u128> {
+    sample.iter().map(|tensor| xxh3_128(tensor.view().bytes)).collect()
 }
 
 /// The sample, cut or repeated along each axis. `None` if it has no element, or another rank.

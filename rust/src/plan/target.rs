@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use xxhash_rust::xxh3::xxh3_128;
 
 use super::build::Style;
 use super::cache::{self, Cache, CacheState, Made};
@@ -84,8 +83,7 @@ impl Target {
                 .cache
                 .get_or_make(&cache::key(("interface", &own, &model.graph)), describe)?,
         };
-        let digest =
-            cache::key((own, model.weight_digests(&interface.external_files, &options.cache)?));
+        let digest = model.whole_digest(own, &interface.external_files, &options.cache)?;
         let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
         // Later shapes, and requests that fall back, must not depend on what becomes of the file.
         let compiles_later =
@@ -301,8 +299,7 @@ impl Target {
     ) -> Result<Verdict> {
         let (shapes, device) = (variant.shapes(), self.accelerator.device());
         let sample = sample.and_then(|sample| sample::refit(sample, &shapes));
-        let digests: Option<Vec<u128>> =
-            sample.as_ref().map(|all| all.iter().map(|it| xxh3_128(it.view().bytes)).collect());
+        let digests = sample.as_deref().map(sample::digests);
         let built = cache::key((&build.id, &shapes));
         let checked = format!("{built}/{}", cache::key((&device.library, &device.name)));
         let key = format!("{checked}/{}", cache::key(digests));

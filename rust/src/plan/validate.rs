@@ -2,17 +2,40 @@
 
 use std::collections::BTreeMap;
 
+use super::Shapes;
 use crate::error::{Error, Result};
 use crate::tensor::{DType, Dim, Kind, TensorSpec, show_shape};
 
 /// Names that exporters give to dimensions that have nothing to do with each other.
 const PLACEHOLDERS: [&str; 7] = ["?", "*", "-1", "none", "unk", "unknown", "dynamic"];
 
+#[derive(Clone)]
 pub struct Signature {
     pub inputs: Vec<TensorSpec>,
     pub outputs: Vec<TensorSpec>,
     /// For each dimension name that several inputs have, its (input, axis) places.
     shared_dims: Vec<(String, Vec<(usize, usize)>)>,
+}
+
+pub fn is_placeholder(name: &str) -> bool {
+    PLACEHOLDERS.contains(&name.to_lowercase().as_str())
+}
+
+/// For inputs that fit no variant.
+pub fn unlisted(inputs: &[TensorSpec], given: &Shapes, listed: &[Shapes]) -> Error {
+    let show = |shapes: &Shapes| {
+        let named = inputs
+            .iter()
+            .zip(shapes)
+            .map(|(spec, shape)| format!("{:?}: {}", spec.name, show_shape(shape)));
+        format!("{{{}}}", named.collect::<Vec<_>>().join(", "))
+    };
+    let listed: Vec<String> = listed.iter().map(show).collect();
+    Error::Input(format!(
+        "the inputs have shapes {}, but `shapes` has only {}",
+        show(given),
+        listed.join(", ")
+    ))
 }
 
 impl Signature {
@@ -29,7 +52,7 @@ impl Signature {
         places.retain(|name, places| {
             places.len() > 1
                 && places.windows(2).all(|pair| pair[0].0 != pair[1].0)
-                && !PLACEHOLDERS.contains(&name.to_lowercase().as_str())
+                && !is_placeholder(name)
         });
         let shared_dims = places.into_iter().collect();
         Self { inputs: inputs.to_vec(), outputs: outputs.to_vec(), shared_dims }
@@ -70,7 +93,13 @@ impl Signature {
         let lacks_batch = dims
             .split_first()
             .is_some_and(|(batch, rest)| batch.size().unwrap_or(1) == 1 && fits(rest));
-        let advice = if lacks_batch { "; add the batch axis with x[None]" } else { "" };
+        let has_other_rows = dims.len() == given.len()
+            && fits(&[&[Dim::Free], dims.get(1..).unwrap_or_default()].concat());
+        let advice = match (lacks_batch, has_other_rows && dims.len() > 1) {
+            (true, _) => "; add the batch axis with x[None]",
+            (_, true) => "; compile with batching=Batching() to pass any number of rows",
+            _ => "",
+        };
         let (dims, given) = (show_shape(dims), show_shape(given));
         Err(Error::Input(format!("input {name:?} takes shape {dims}, not {given}{advice}")))
     }

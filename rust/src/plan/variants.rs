@@ -8,10 +8,11 @@ use super::cache::CacheState;
 use super::placement::{Placement, Status, Warning};
 use super::recipe::{Build, Shapes, Verdict};
 use super::target::{Group, Ready, Target};
+use super::validate::unlisted;
 use super::zero_rows::is_empty_batch;
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, show_shape};
+use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
 
 /// How many shapes that were compiled on first use are kept.
 const MOST_KEPT: usize = 8;
@@ -80,7 +81,7 @@ impl Variants {
         }
     }
 
-    fn release_cpu(&self) {
+    pub fn release_cpu(&self) {
         if !self.answers_meanwhile {
             self.target.release_cpu();
         }
@@ -105,7 +106,7 @@ impl Variants {
         if evicted.is_some() {
             let text = format!(
                 "{} compiles the model for each new input shape, and has seen more than the {MOST_KEPT} \
-                 that it keeps; list a few in `shapes`, and pad the inputs to those",
+                 that it keeps; list a few in `shapes`, and give `pad` to reach those",
                 self.target.id()
             );
             self.status.warn_once(Warning::ManyShapes, text);
@@ -164,24 +165,6 @@ impl Variants {
         let variants = groups.iter().flat_map(|group| &group.variants);
         Ok((builds, variants.filter_map(|ready| ready.verdict.clone()).collect()))
     }
-
-    fn undeclared(&self, inputs: &[TensorRef]) -> Error {
-        let show = |shapes: &Shapes| {
-            let named = self
-                .target
-                .inputs
-                .iter()
-                .zip(shapes)
-                .map(|(spec, shape)| format!("{:?}: {}", spec.name, show_shape(shape)));
-            format!("{{{}}}", named.collect::<Vec<_>>().join(", "))
-        };
-        let declared: Vec<String> = self.declared.iter().map(show).collect();
-        Error::Input(format!(
-            "the inputs have shapes {}, but `shapes` has only {}",
-            show(&shapes_of(inputs)),
-            declared.join(", ")
-        ))
-    }
 }
 
 impl Executable for Variants {
@@ -194,7 +177,10 @@ impl Executable for Variants {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let on_cpu = || self.target.cpu()?.execute(inputs, load);
+        let on_cpu = || {
+            load.variables.inspect(|variables| variables.rewind());
+            self.target.cpu()?.execute(inputs, load)
+        };
         loop {
             return match self.find(inputs) {
                 Some((group, variant)) if group.has_failed && self.declared.is_empty() => {
@@ -202,16 +188,22 @@ impl Executable for Variants {
                 }
                 Some((group, variant)) => {
                     match group.variants[variant].executable.execute(inputs, load) {
-                        Err(Error::Input(why)) if self.target.fallback => on_cpu().inspect(|_| {
-                            let text =
-                                format!("a request ran on the CPU, as will others like it: {why}");
-                            self.status.warn_once(Warning::Values, text);
-                        }),
+                        // One request must not take the others of its batch along.
+                        Err(Error::Input(why)) if self.target.fallback && !load.is_merged => {
+                            on_cpu().inspect(|_| {
+                                let text = format!(
+                                    "a request ran on the CPU, as will others like it: {why}"
+                                );
+                                self.status.warn_once(Warning::Values, text);
+                            })
+                        }
                         outcome => outcome,
                     }
                 }
                 None if self.answers_meanwhile || self.is_emptied(inputs) => on_cpu(),
-                None if !self.declared.is_empty() => Err(self.undeclared(inputs)),
+                None if !self.declared.is_empty() => {
+                    Err(unlisted(&self.target.inputs, &shapes_of(inputs), &self.declared))
+                }
                 // It was evicted since the scheduler asked.
                 None => match self.prepare(&[shapes_of(inputs)]) {
                     Ok(()) => continue,

@@ -5,10 +5,10 @@ use super::check::{Reference, compare_stages, generate};
 use super::difference::{Difference, Precision};
 use super::placement::Placement;
 use super::recipe::{Shapes, Variant};
+use super::sample;
 use super::stages::Guards;
 use super::target::Target;
-use super::{ALONE, sample};
-use crate::backends::Executable;
+use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::Tensor;
@@ -64,9 +64,9 @@ impl Target {
             .and_then(|given| sample::refit(given, shapes))
             .map_or_else(|| generate(variant), Ok)?;
         let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
-        let expected = self.cpu()?.execute(&views, ALONE)?;
+        let expected = self.cpu()?.execute(&views, Load::ALONE)?;
         let chain = self.chain(variant, binary.as_deref(), Guards::IntegerInputs)?;
-        let (made, specs) = (chain.execute(&views, ALONE)?, chain.outputs());
+        let (made, specs) = (chain.execute(&views, Load::ALONE)?, chain.outputs());
         let compare = |(index, expected): (usize, &Tensor)| {
             let made = &made[index];
             let found = Difference::between(

@@ -78,7 +78,8 @@ impl Call {
         }
         match &self.work {
             Work::Run(request, outputs) => {
-                outputs.to_dict(py, taken(&request.promise)?)?.into_py_any(py)
+                let tensors = taken(&request.promise)?;
+                request.stats.counting_copies(|| outputs.to_dict(py, tensors))?.into_py_any(py)
             }
             Work::Open(promise) => taken(promise)?.into_py_any(py),
             Work::Verify(promise) => reports::report(py, &taken(promise)?),

@@ -67,7 +67,8 @@ impl Draft {
     #[pyo3(signature = (sample, /))]
     fn start(&self, sample: Option<&Bound<PyAny>>) -> PyResult<Call> {
         let limits = self.limits;
-        let start = move |plan: Plan, sample| plan.start(sample).map(|()| Lane::open(plan, limits));
+        let start =
+            move |mut plan: Plan, sample| plan.start(sample).map(|()| Lane::open(plan, limits));
         self.consume(sample, start).map(Work::Compile).map(Call::new)
     }
 

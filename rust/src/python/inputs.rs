@@ -10,8 +10,6 @@ use crate::plan::Signature;
 use crate::scheduler::{Input, Inputs};
 use crate::tensor::{DType, Strided, TensorSpec, byte_len};
 
-/// Up to here a copy is cheaper than borrowing the array.
-const SMALL_BYTES: usize = 8 << 10;
 /// From here on a copy is worth letting other Python threads run.
 const LARGE_BYTES: usize = 256 << 10;
 const MOST_CHECKED_AT_ONCE: usize = 1 << 20;
@@ -104,7 +102,7 @@ fn convert(
     // Integers that may not fit are converted now, so that the error comes before queueing,
     // unless that would hold up an event loop.
     let check_now = dtype.may_overflow(spec.dtype) && array.len() <= MOST_CHECKED_AT_ONCE;
-    let copy = copy || bytes <= SMALL_BYTES || check_now;
+    let copy = copy || bytes <= Input::SMALL_BYTES || check_now;
     let swapped = array.dtype().is_native_byteorder() == Some(false);
     let owner: Box<dyn Send + Sync> =
         if copy { Box::new(()) } else { Box::new(array.clone().unbind()) };

@@ -21,7 +21,7 @@ mod extension {
         call::Call,
         draft::{Draft, open},
         port::Port,
-        session::{Session, discover},
+        session::{Session, Variables, discover},
     };
 
     /// For `os.register_at_fork`.

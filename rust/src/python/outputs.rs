@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyString};
 
 use super::reports::forward_warnings;
 use crate::plan::Status;
-use crate::tensor::{Tensor, TensorSpec, Tensors};
+use crate::tensor::{Tensor, TensorSpec, Tensors, note_copy};
 
 /// Up to here numpy's own memory and a copy are cheaper than an object that owns ours.
 const SMALL_BYTES: usize = 4 << 10;
@@ -80,6 +80,7 @@ fn to_array<'py>(
         let raw = array.as_ptr().cast::<PyArrayObject>();
         if is_small {
             (*raw).fields.data.cast::<u8>().copy_from_nonoverlapping(start, view.bytes.len());
+            note_copy(view.bytes.len());
         } else {
             let base = Bound::new(py, OutputMemory { _tensor: tensor })?;
             PY_ARRAY_API.PyArray_SetBaseObject(py, raw, base.into_ptr());

@@ -1,5 +1,6 @@
 //! The core of a `Session`, and the calls that need none.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,8 +13,10 @@ use pyo3::types::{PyDict, PyString};
 use super::call::{Call, Work};
 use super::outputs::Outputs;
 use super::{inputs, reports};
-use crate::plan::{self, Libraries, sample};
-use crate::scheduler::{Lane, Overflow, background};
+use crate::backends;
+use crate::error::Error;
+use crate::plan::{self, Libraries, Signature, sample};
+use crate::scheduler::{Lane, Overflow, Terms, background};
 use crate::tensor::{Dim, Shape, TensorSpec};
 
 #[pyfunction]
@@ -26,6 +29,18 @@ pub struct Session {
     lane: Arc<Lane>,
     input_names: Vec<Py<PyString>>,
     outputs: Arc<Outputs>,
+}
+
+/// The state of one step of a stream, where the model keeps it inside.
+#[pyclass(frozen, module = "npuasync._core")]
+pub struct Variables(Arc<backends::Variables>);
+
+#[pymethods]
+impl Variables {
+    /// For a step that starts from where this one has ended.
+    fn next(&self) -> Self {
+        Self(self.0.next().into())
+    }
 }
 
 impl Session {
@@ -70,18 +85,56 @@ impl Session {
         self.lane.signature.outputs.iter().map(|spec| describe(py, spec)).collect()
     }
 
-    #[pyo3(signature = (inputs, timeout, copy, reject, /))]
+    /// ({name: batch axis}, max_size, max_wait), under `batching` or `pad`.
+    #[getter]
+    fn batching(&self) -> Option<(HashMap<&String, usize>, usize, f64)> {
+        let (batcher, Signature { inputs, outputs, .. }) =
+            (self.lane.batcher.as_ref()?, &self.lane.signature);
+        let roles = inputs
+            .iter()
+            .zip(&batcher.axes.inputs)
+            .chain(outputs.iter().zip(&batcher.axes.outputs));
+        let axes = roles.filter_map(|(spec, role)| Some((&spec.name, role.batch()?)));
+        Some((axes.collect(), batcher.max_rows, batcher.max_wait.as_secs_f64()))
+    }
+
+    /// How many rows can run at once.
+    #[getter]
+    fn capacity(&self) -> usize {
+        self.lane.workers * self.lane.batcher.as_ref().map_or(1, |batcher| batcher.capacity())
+    }
+
+    /// For the first step of a stream, if the model may have any.
+    fn variables(&self) -> Option<Variables> {
+        self.lane.may_have_variables.then(|| Variables(Arc::default()))
+    }
+
+    fn stats(&self, py: Python) -> PyResult<Py<PyAny>> {
+        reports::stats(py, &self.lane)
+    }
+
+    #[pyo3(signature = (inputs, timeout, priority, copy, reject, variables = None, /))]
     fn enqueue(
         &self,
         inputs: &Bound<PyAny>,
         timeout: Option<f64>,
+        priority: i64,
         copy: bool,
         reject: bool,
+        variables: Option<&Bound<Variables>>,
     ) -> PyResult<Call> {
-        let deadline = deadline_in(timeout)?;
-        let inputs = inputs::extract(inputs, &self.lane.signature, &self.input_names, copy)?;
-        let overflow = if reject { Overflow::Reject } else { Overflow::Wait };
-        let request = self.lane.submit(inputs, deadline, overflow)?;
+        let terms = Terms {
+            deadline: deadline_in(timeout)?,
+            priority,
+            overflow: if reject { Overflow::Reject } else { Overflow::Wait },
+            variables: variables.map(|variables| variables.get().0.clone()),
+        };
+        let Lane { accepted, stats, .. } = &*self.lane;
+        let extracted =
+            stats.counting_copies(|| inputs::extract(inputs, accepted, &self.input_names, copy));
+        let inputs = extracted.inspect_err(|_| stats.count_refusal(true))?;
+        let refused = |error: &Error| stats.count_refusal(matches!(error, Error::Input(_)));
+        let request = self.lane.submit(inputs, terms).inspect_err(refused)?;
         Ok(Call::new(Work::Run(request, self.outputs.clone())))
     }
 

@@ -1,12 +1,14 @@
 //! A session's handle on its device's queue.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use super::queue::{LaneId, Queue};
-use super::{Inputs, Promise, Request, background, deadlines};
+use super::{Inputs, Promise, Request, Stats, background, timer};
+use crate::backends::Variables;
 use crate::error::{Error, Result};
-use crate::plan::{CPU, Plan, Signature, Status};
+use crate::plan::{Batcher, CPU, Fit, Plan, Signature, Status};
 use crate::process::{cores, generation};
 
 #[derive(Clone, Copy)]
@@ -25,14 +27,31 @@ pub enum Overflow {
     Reject,
 }
 
+/// All of a request but its inputs.
+pub struct Terms {
+    pub deadline: Option<Instant>,
+    pub priority: i64,
+    pub overflow: Overflow,
+    /// For a step of a stream.
+    pub variables: Option<Arc<Variables>>,
+}
+
 pub struct Lane {
+    /// As the model declares it.
     pub signature: Signature,
+    /// What requests are held to.
+    pub accepted: Signature,
+    pub batcher: Option<Arc<Batcher>>,
+    pub may_have_variables: bool,
+    pub workers: usize,
     pub status: Arc<Status>,
+    pub stats: Arc<Stats>,
     /// Settled once the lane is closed and every handle of its model is freed.
     pub freed: Arc<Promise<()>>,
     model: Weak<Loaded>,
     queue: &'static Queue,
     id: LaneId,
+    turns: AtomicU64,
     generation: usize,
 }
 
@@ -67,9 +86,24 @@ impl Lane {
         let workers = limits.workers.unwrap_or((capacity / limits.threads.unwrap_or(1)).max(1));
         let freed = Arc::<Promise<()>>::default();
         let queue = Queue::of(device, capacity);
+        let (batcher, may_have_variables) = (plan.batcher.clone(), plan.may_have_variables());
         let loaded = Arc::new(Loaded { plan: Some(plan), freed: freed.clone() });
         let (model, id) = (Arc::downgrade(&loaded), queue.open(loaded, workers, limits.max_queue));
-        Self { signature, status, freed, model, queue, id, generation: generation() }
+        Self {
+            accepted: batcher.as_ref().map_or_else(|| signature.clone(), |it| it.signature()),
+            signature,
+            batcher,
+            may_have_variables,
+            workers,
+            status,
+            stats: Arc::default(),
+            freed,
+            model,
+            queue,
+            id,
+            turns: 1.into(),
+            generation: generation(),
+        }
     }
 
     /// Does slow work on the plan, on a thread of its own. Closing waits for it.
@@ -93,26 +127,45 @@ impl Lane {
 
     /// Queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
     /// a request that may wait keeps its turn behind the others.
-    pub fn submit(
-        &self,
-        inputs: Inputs,
-        deadline: Option<Instant>,
-        overflow: Overflow,
-    ) -> Result<Arc<Request>> {
+    pub fn submit(&self, inputs: Inputs, terms: Terms) -> Result<Arc<Request>> {
         self.check_own()?;
+        let fit = self.fit(&inputs, terms.variables.is_some())?;
         let request = Arc::new(Request {
             promise: Promise::default(),
             elements: inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum(),
             inputs: inputs.into(),
             queue: self.queue,
-            deadline,
+            lane: self.id,
+            turn: self.turns.fetch_add(1, Relaxed),
+            priority: terms.priority,
+            submitted: Instant::now(),
+            deadline: terms.deadline,
             admission: OnceLock::new(),
+            joined: fit.as_ref().filter(|fit| fit.extent.rows > fit.limit).map(|_| Box::default()),
+            fit,
+            variables: terms.variables,
+            stats: self.stats.clone(),
         });
-        self.queue.admit(self.id, &request, overflow)?;
-        if let Some(Err(error)) = deadline.map(|deadline| deadlines::watch(&request, deadline)) {
+        self.queue.admit(&request, terms.overflow)?;
+        if let Err(error) = request.alarms().try_for_each(|alarm| timer::set(&request, alarm)) {
             request.abort(error);
         }
         Ok(request)
+    }
+
+    /// Splitting or padding a step would upset the variables.
+    fn fit(&self, inputs: &Inputs, has_variables: bool) -> Result<Option<Fit>> {
+        let shape_of = |index: usize| inputs[index].shape();
+        match &self.batcher {
+            Some(batcher) if has_variables => batcher.check_unbatched(shape_of).map(|()| None),
+            Some(batcher) => batcher.fit(shape_of, |index| inputs[index].content()),
+            None => Ok(None),
+        }
+    }
+
+    /// How many requests wait, and how many run.
+    pub fn depth(&self) -> (usize, usize) {
+        if self.is_inherited() { (0, 0) } else { self.queue.depth(self.id) }
     }
 
     /// Refuses further requests, and frees the model once the accepted ones have ended.
@@ -128,9 +181,10 @@ impl Lane {
     /// Ends the requests that have not started.
     pub fn abort_queued(&self) {
         if !self.is_inherited() {
-            for request in self.queue.withdraw_all(self.id) {
-                request.take_inputs();
-                request.abort(Error::Closed("the session was closed before the request ran"));
+            for piece in self.queue.withdraw_all(self.id) {
+                piece
+                    .request
+                    .end(Err(Error::Closed("the session was closed before the request ran")));
             }
         }
     }

@@ -1,24 +1,28 @@
-//! The path of a request: queues, deadlines and workers. It knows no vendor and no Python.
+//! The path of a request: queues, batches, deadlines and workers. It knows no vendor and no Python.
 //!
 //! Each device has one queue and one set of workers. A session is a lane in that queue.
 
 pub mod background;
-mod deadlines;
 mod lane;
+mod line;
 mod pace;
 mod parking;
 mod promise;
 mod queue;
 mod request;
+mod run;
 mod spin;
+mod stats;
+mod timer;
 mod worker;
 
 use std::time::{Duration, Instant};
 
-pub use lane::{Lane, Limits, Overflow};
+pub use lane::{Lane, Limits, Overflow, Terms};
 pub use promise::{Promise, Signal};
 pub use request::{Input, Inputs, Request};
 pub use spin::{BRIEF, Backoff};
+pub use stats::{Stats, Times};
 pub use worker::WORTH_A_WORKER;
 
 /// For the end of the process: starts no more requests, and gives those in a driver, and any

@@ -5,6 +5,8 @@ use std::time::Duration;
 /// Stands in for the runs that a new model has not had yet.
 const UNKNOWN: Run = Run { time: Duration::from_millis(1), elements: usize::MAX };
 
+const WAKING: Duration = Duration::from_millis(1);
+
 #[derive(Clone, Copy)]
 pub struct Run {
     pub time: Duration,
@@ -34,6 +36,11 @@ impl Pace {
             times => run.time * u32::try_from(times).unwrap_or(u32::MAX),
         });
         a.clamp(b.min(c), b.max(c))
+    }
+
+    /// How long before its deadline a run should start, as runs vary and threads wake late.
+    pub fn lead(&self, elements: usize) -> Duration {
+        self.expect(elements).mul_f32(1.5) + WAKING
     }
 }
 

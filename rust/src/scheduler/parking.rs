@@ -1,29 +1,28 @@
 //! Requests whose shapes are not compiled yet wait aside, so that a compile holds up no worker.
 
-use std::sync::Arc;
-
+use super::background;
+use super::line::Pieces;
 use super::queue::{LaneId, Queue};
-use super::{Request, background};
-use crate::error::{Result, contain_panic};
+use crate::error::{Error, Result, contain_panic};
 use crate::plan::Shapes;
 
 impl Queue {
-    /// Has `shapes` compiled, unless the lane is compiling others. `request` runs again after that.
-    pub(super) fn compile_for(
-        &'static self,
-        id: LaneId,
-        shapes: Shapes,
-        request: Option<&Arc<Request>>,
-    ) {
+    /// Has `shapes` compiled, unless the lane is compiling others. `pieces` run again after that.
+    pub(super) fn compile_for(&'static self, id: LaneId, shapes: Shapes, pieces: Pieces) {
+        let requests: Vec<_> = pieces.iter().map(|piece| piece.request.clone()).collect();
         let model = self.update(&mut self.state.lock(), id, |lane| {
-            let waiting = request.filter(|request| !request.promise.signal().is_settled());
-            if let Some((request, (place, _))) =
-                waiting.and_then(|it| Some((it, it.admission.get()?)))
-            {
-                lane.parked.insert(place.turn, (request.clone(), shapes.clone()));
+            for mut piece in pieces {
+                piece.is_ripe = true;
+                lane.parked.insert((piece.request.turn, piece.rows.start), (piece, shapes.clone()));
             }
             (!std::mem::replace(&mut lane.is_compiling, true)).then(|| lane.model.clone())
         });
+        // Some may have been given up on their way aside.
+        for request in requests.iter().filter(|request| request.promise.signal().is_settled()) {
+            if self.withdraw(request) {
+                request.end(Err(Error::Cancelled));
+            }
+        }
         let Some(model) = model.flatten() else { return };
         let wanted = shapes.clone();
         let started = background::start(move || {
@@ -43,14 +42,13 @@ impl Queue {
             let parked = std::mem::take(&mut lane.parked).into_iter();
             let (failed, rest): (Vec<_>, Vec<_>) =
                 parked.partition(|(_, (_, shapes))| outcome.is_err() && shapes == compiled);
-            lane.requests.extend(rest.into_iter().map(|(turn, (request, _))| (turn, request)));
+            rest.into_iter().for_each(|(_, (piece, _))| lane.line.insert(piece));
             failed
         });
         // It fails only for a device without a worker, and the one that parked these is still there.
         self.summon(state).ok();
-        for (_, (request, _)) in failed.into_iter().flatten() {
-            request.take_inputs();
-            request.promise.settle(outcome.clone().map(|()| Default::default()));
+        for (_, (piece, _)) in failed.into_iter().flatten() {
+            piece.request.end(outcome.clone().map(|()| Default::default()));
         }
     }
 }

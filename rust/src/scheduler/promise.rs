@@ -39,10 +39,15 @@ impl<T> Promise<T> {
     /// Tells whether this outcome was the first. A later one is dropped, but wakes listeners
     /// again: that is how a loop learns that a driver has let go of an abandoned request's inputs.
     pub fn settle(&self, outcome: Result<T>) -> bool {
+        self.settle_noting(outcome, |_| {})
+    }
+
+    /// `note` sees the outcome if it is the first, before any listener can.
+    pub fn settle_noting(&self, outcome: Result<T>, note: impl FnOnce(&Result<T>)) -> bool {
         let mut slot = self.outcome.lock();
         let first = !self.signal.is_settled();
         if first {
-            *slot = Some(outcome);
+            note(slot.insert(outcome));
             self.signal.settled.store(true, Ordering::Release);
         }
         drop(slot);

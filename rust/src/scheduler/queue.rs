@@ -1,6 +1,7 @@
 //! A device's waiting requests, lane by lane, and the choice of the next one to run.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -9,7 +10,9 @@ use parking_lot::Mutex;
 
 use super::Request;
 use super::lane::{Loaded, Overflow};
+use super::line::{Line, Piece, Pieces};
 use super::pace::{Pace, Run};
+use super::request::Admission;
 use super::worker::Crew;
 use crate::backends::Load;
 use crate::error::{Error, Result};
@@ -17,19 +20,15 @@ use crate::plan::Shapes;
 use crate::process::PerProcess;
 
 pub type LaneId = u64;
+/// Of a ready lane: the priority of its first request, and its turn among equals.
+type Standing = (Reverse<i64>, u64);
 
-#[derive(Clone, Copy)]
-pub struct Place {
-    lane: LaneId,
-    pub(super) turn: u64,
-}
-
-/// A request that a worker has taken.
+/// A batch that a worker has taken.
 pub struct Task {
-    pub request: Arc<Request>,
+    pub pieces: Pieces,
     pub model: Arc<Loaded>,
     pub lane: LaneId,
-    pub load: Load,
+    pub load: Load<'static>,
 }
 
 pub struct Queue {
@@ -43,8 +42,8 @@ pub struct Queue {
 #[derive(Default)]
 pub struct State {
     lanes: BTreeMap<LaneId, LaneState>,
-    /// The lanes that have a request and room to run it. They take turns.
-    ready: VecDeque<LaneId>,
+    /// The lanes that have a batch and room to run it.
+    ready: BTreeSet<(Standing, LaneId)>,
     next_number: u64,
     stopped: bool,
     pub crew: Crew,
@@ -52,12 +51,15 @@ pub struct State {
 
 pub(super) struct LaneState {
     pub model: Arc<Loaded>,
-    /// By their turn, like the next.
-    pub requests: BTreeMap<u64, Arc<Request>>,
-    /// Those that wait for their shapes to be compiled.
-    pub parked: BTreeMap<u64, (Arc<Request>, Shapes)>,
+    pub line: Line,
+    /// Those that wait for their shapes to be compiled, by their turn and first row.
+    pub parked: BTreeMap<(u64, usize), (Piece, Shapes)>,
     pub is_compiling: bool,
-    running: usize,
+    /// Batches, and the requests in them.
+    running: (usize, usize),
+    /// The rows of a full batch.
+    capacity: usize,
+    standing: Option<Standing>,
     workers: usize,
     max_queue: usize,
     closing: bool,
@@ -79,11 +81,29 @@ pub fn stop_all() -> bool {
 
 impl LaneState {
     fn waiting(&self) -> usize {
-        self.requests.len() + self.parked.len()
+        self.line.len() + self.parked.len()
     }
 
-    fn is_ready(&self) -> bool {
-        !self.requests.is_empty() && self.running < self.workers
+    /// The priority of its next batch, if that can run now.
+    fn urgency(&self) -> Option<Reverse<i64>> {
+        let is_due = self.line.ripe > 0 || self.line.rows >= self.capacity || self.closing;
+        let first = self.line.first().filter(|_| is_due && self.running.0 < self.workers)?;
+        Some(Reverse(first.request.priority))
+    }
+
+    fn admission(&self, request: &Request) -> Admission {
+        let max_wait = self.model.plan().batcher.as_ref().map_or(Duration::ZERO, |it| it.max_wait);
+        let may_wait = !max_wait.is_zero()
+            && request.fit.as_ref().is_some_and(|fit| fit.extent.rows < fit.limit);
+        let ripe_at = may_wait.then(|| {
+            let (waited, lead) =
+                (request.submitted + max_wait, 2 * self.pace.lead(request.elements));
+            let last_chance = |deadline: std::time::Instant| {
+                deadline.checked_sub(lead).unwrap_or(request.submitted)
+            };
+            request.deadline.map_or(waited, |deadline| last_chance(deadline).min(waited))
+        });
+        Admission { expected: self.pace.expect(request.elements), ripe_at }
     }
 }
 
@@ -103,11 +123,13 @@ impl Queue {
         let mut state = self.state.lock();
         let id = state.number();
         let lane = LaneState {
+            capacity: model.plan().batcher.as_ref().map_or(1, |batcher| batcher.capacity()),
             model,
-            requests: BTreeMap::new(),
+            line: Line::default(),
             parked: BTreeMap::new(),
             is_compiling: false,
-            running: 0,
+            running: (0, 0),
+            standing: None,
             workers,
             max_queue,
             closing: false,
@@ -118,63 +140,82 @@ impl Queue {
         id
     }
 
-    pub fn admit(
-        &'static self,
-        id: LaneId,
-        request: &Arc<Request>,
-        overflow: Overflow,
-    ) -> Result<()> {
+    pub fn admit(&'static self, request: &Arc<Request>, overflow: Overflow) -> Result<()> {
         let mut state = self.state.lock();
-        let lane = state.lanes.get(&id).filter(|lane| !lane.closing);
-        let lane = lane.ok_or(Error::Closed("the session is closed"))?;
-        if overflow == Overflow::Reject && lane.waiting() >= lane.max_queue {
-            return Err(Error::Overloaded { limit: lane.max_queue });
+        let admit = |lane: &mut LaneState| {
+            if overflow == Overflow::Reject && !lane.closing && lane.waiting() >= lane.max_queue {
+                return Some(Err(Error::Overloaded { limit: lane.max_queue }));
+            }
+            let is_ripe =
+                request.admission.get_or_init(|| lane.admission(request)).ripe_at.is_none();
+            (!lane.closing).then(|| Ok(lane.line.insert(Piece::whole(request.clone(), is_ripe))))
+        };
+        let admitted = self.update(&mut state, request.lane, admit).flatten();
+        admitted.unwrap_or(Err(Error::Closed("the session is closed")))?;
+        self.summon(state).inspect_err(|_| _ = self.withdraw(request))
+    }
+
+    /// Ends its wait for a fuller batch.
+    pub fn ripen(&'static self, request: &Request) {
+        let mut state = self.state.lock();
+        self.update(&mut state, request.lane, |lane| {
+            for mut piece in lane.line.withdraw(request) {
+                piece.is_ripe = true;
+                lane.line.insert(piece);
+            }
+        });
+        if let Err(no_worker) = self.summon(state) {
+            request.abort(no_worker);
         }
-        let expected = lane.pace.expect(request.elements);
-        let place = Place { lane: id, turn: state.number() };
-        request.admission.get_or_init(|| (place, expected));
-        self.update(&mut state, id, |lane| lane.requests.insert(place.turn, request.clone()));
-        self.summon(state).inspect_err(|_| _ = self.withdraw(place))
     }
 
-    /// Tells whether the request was still queued.
-    pub fn withdraw(&self, place: Place) -> bool {
+    /// Tells whether any of the request was still queued.
+    pub fn withdraw(&self, request: &Request) -> bool {
         let remove = |lane: &mut LaneState| {
-            lane.requests.remove(&place.turn).or_else(|| Some(lane.parked.remove(&place.turn)?.0))
+            let pieces = (request.turn, 0)..=(request.turn, usize::MAX);
+            lane.parked.extract_if(pieces, |_, _| true).count() + lane.line.withdraw(request).len()
         };
-        self.update(&mut self.state.lock(), place.lane, remove).flatten().is_some()
+        self.update(&mut self.state.lock(), request.lane, remove).is_some_and(|count| count > 0)
     }
 
-    pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Arc<Request>> {
+    pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Piece> {
         let take = |lane: &mut LaneState| {
-            (std::mem::take(&mut lane.requests), std::mem::take(&mut lane.parked))
+            (std::mem::take(&mut lane.line), std::mem::take(&mut lane.parked))
         };
-        let (requests, parked) = self.update(&mut self.state.lock(), id, take).unwrap_or_default();
-        requests.into_values().chain(parked.into_values().map(|(request, _)| request))
+        let (line, parked) = self.update(&mut self.state.lock(), id, take).unwrap_or_default();
+        line.into_pieces().chain(parked.into_values().map(|(piece, _)| piece))
     }
 
-    pub fn close(&self, id: LaneId) {
-        self.update(&mut self.state.lock(), id, |lane| lane.closing = true);
+    /// What waits for a fuller batch goes now.
+    pub fn close(&'static self, id: LaneId) {
+        let mut state = self.state.lock();
+        self.update(&mut state, id, |lane| lane.closing = true);
+        if let Err(no_worker) = self.summon(state) {
+            self.withdraw_all(id).for_each(|piece| piece.request.end(Err(no_worker.clone())));
+        }
+    }
+
+    pub fn depth(&self, id: LaneId) -> (usize, usize) {
+        self.state.lock().lanes.get(&id).map_or((0, 0), |lane| (lane.waiting(), lane.running.1))
     }
 
     pub(super) fn take(&self, state: &mut State) -> Option<Task> {
-        let id = *state.ready.front().filter(|_| !state.stopped)?;
-        let (expected, request, model) = self.update(state, id, |lane| {
-            lane.running += 1;
-            let (_, request) = lane.requests.pop_first().expect("a ready lane has a request");
-            (lane.pace.expect(request.elements), request, lane.model.clone())
+        let (_, id) = (!state.stopped).then(|| state.ready.pop_first()).flatten()?;
+        let (expected, pieces, model) = self.update(state, id, |lane| {
+            let pieces = lane.line.take(lane.model.plan().batcher.as_deref(), &lane.pace);
+            // It goes behind the other lanes of its priority.
+            (lane.standing, lane.running) =
+                (None, (lane.running.0 + 1, lane.running.1 + pieces.len()));
+            (lane.pace.expect(pieces.iter().map(Piece::elements).sum()), pieces, lane.model.clone())
         })?;
-        if state.ready.front() == Some(&id) {
-            state.ready.rotate_left(1);
-        }
         let crowded = state.crew.running > 0 || !state.ready.is_empty();
-        Some(Task { request, model, lane: id, load: Load { crowded, expected } })
+        Some(Task { pieces, model, lane: id, load: Load { crowded, expected, ..Load::ALONE } })
     }
 
     /// `run` is `None` for a task that was not run, or failed.
-    pub(super) fn finish(&self, state: &mut State, id: LaneId, run: Option<Run>) {
+    pub(super) fn finish(&self, state: &mut State, id: LaneId, pieces: usize, run: Option<Run>) {
         self.update(state, id, |lane| {
-            lane.running -= 1;
+            lane.running = (lane.running.0 - 1, lane.running.1 - pieces);
             run.into_iter().for_each(|run| lane.pace.record(run));
         });
     }
@@ -187,18 +228,19 @@ impl Queue {
         change: impl FnOnce(&mut LaneState) -> T,
     ) -> Option<T> {
         let lane = state.lanes.get_mut(&id)?;
-        let was_ready = lane.is_ready();
         let result = change(lane);
-        if lane.is_ready() != was_ready {
-            if was_ready {
-                let position = state.ready.iter().position(|&other| other == id);
-                state.ready.remove(position.expect("a ready lane is listed"));
-            } else {
-                state.ready.push_back(id);
-            }
+        let (before, urgency) = (lane.standing, lane.urgency());
+        if before.map(|(urgency, _)| urgency) != urgency {
+            state.next_number += 1;
+            let turn = before.map_or(state.next_number, |(_, turn)| turn);
+            lane.standing = urgency.map(|urgency| (urgency, turn));
+            before.map(|standing| state.ready.remove(&(standing, id)));
+            state.ready.extend(lane.standing.map(|standing| (standing, id)));
+        }
+        if self.has_work.load(Relaxed) == state.ready.is_empty() {
             self.has_work.store(!state.ready.is_empty(), Relaxed);
         }
-        if lane.closing && lane.waiting() == 0 && lane.running == 0 {
+        if lane.closing && lane.waiting() == 0 && lane.running.0 == 0 {
             state.lanes.remove(&id);
             self.resize_crew(state);
         }
@@ -212,11 +254,11 @@ impl Queue {
 }
 
 impl State {
-    /// How many requests wait in the next lane, and how long each should take.
+    /// How many batches wait in the next lane, and how long each should take.
     pub(super) fn backlog(&self) -> Option<(usize, Duration)> {
-        let lane = &self.lanes[self.ready.front()?];
-        let (_, newest) = lane.requests.last_key_value()?;
-        Some((lane.requests.len(), lane.pace.expect(newest.elements)))
+        let lane = &self.lanes[&self.ready.first()?.1];
+        let newest = lane.line.last()?.elements();
+        Some((lane.line.rows.div_ceil(lane.capacity), lane.pace.expect(newest)))
     }
 
     fn number(&mut self) -> u64 {

@@ -1,14 +1,17 @@
 //! One request: its inputs, and the handle by which its caller waits for it or gives it up.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::queue::{Place, Queue};
-use super::{Promise, deadlines};
+use super::queue::{LaneId, Queue};
+use super::timer::{self, Alarm};
+use super::{Promise, Stats};
+use crate::backends::Variables;
 use crate::error::{Error, Result};
+use crate::plan::{Extent, Fit};
 use crate::tensor::{DType, Strided, Tensor, TensorRef, Tensors};
 
 pub type Inputs = SmallVec<[Input; 1]>;
@@ -20,11 +23,20 @@ pub enum Input {
 }
 
 impl Input {
+    /// Up to here a copy is cheaper than borrowing the array.
+    pub const SMALL_BYTES: usize = 8 << 10;
+
     pub fn shape(&self) -> &[usize] {
         match self {
             Self::Copied(tensor) => tensor.view().shape,
             Self::Borrowed(array, _) => array.shape(),
         }
+    }
+
+    /// Unless it is too large to compare with others.
+    pub(super) fn content(&self) -> Option<&[u8]> {
+        let Self::Copied(tensor) = self else { return None };
+        Some(tensor.view().bytes).filter(|bytes| bytes.len() <= Self::SMALL_BYTES)
     }
 
     pub(super) fn pack(&mut self) -> Result<TensorRef<'_>> {
@@ -45,14 +57,30 @@ impl Input {
 
 pub struct Request {
     pub promise: Promise<Tensors>,
-    /// Taken by whoever takes the request from the queue.
+    /// Dropped once no run needs them.
     pub(super) inputs: Mutex<Inputs>,
     /// In all the inputs.
     pub(super) elements: usize,
     pub(super) queue: &'static Queue,
+    pub(super) lane: LaneId,
+    pub(super) turn: u64,
+    pub(super) priority: i64,
+    pub(super) submitted: Instant,
     pub(super) deadline: Option<Instant>,
-    /// Where it was queued, and how long its model's runs took then.
-    pub(super) admission: OnceLock<(Place, Duration)>,
+    pub(super) admission: OnceLock<Admission>,
+    /// `None` for one that runs alone and as it is.
+    pub(super) fit: Option<Fit>,
+    /// If it is split: its outputs, and how many of their rows are written.
+    pub(super) joined: Option<Box<Mutex<(Tensors, usize)>>>,
+    pub(super) variables: Option<Arc<Variables>>,
+    pub stats: Arc<Stats>,
+}
+
+pub struct Admission {
+    /// How long its model's runs took then.
+    pub expected: Duration,
+    /// Until when it may wait for a fuller batch.
+    pub ripe_at: Option<Instant>,
 }
 
 impl Request {
@@ -62,25 +90,79 @@ impl Request {
         if self.promise.signal().is_settled() {
             return false;
         }
-        if self.admission.get().is_some_and(|&(place, _)| self.queue.withdraw(place)) {
-            self.take_inputs();
+        // A worker that is copying some rows holds the lock.
+        if let Some(mut inputs) =
+            self.queue.withdraw(self).then(|| self.inputs.try_lock()).flatten()
+        {
+            inputs.clear();
         }
-        self.promise.settle(Err(error))
+        self.settle(Err(error))
+    }
+
+    /// For whoever has taken it, or a piece of it, from the queue.
+    pub(super) fn end(&self, outcome: Result<Tensors>) {
+        if self.is_split() && outcome.is_err() {
+            self.queue.withdraw(self);
+        }
+        self.inputs.lock().clear();
+        self.settle(outcome);
+    }
+
+    fn settle(&self, outcome: Result<Tensors>) -> bool {
+        self.promise.settle_noting(outcome, |outcome| self.stats.count(outcome))
+    }
+
+    /// Has `write` add so many rows to the outputs. Returns the outcome once there is one.
+    pub(super) fn collect(
+        &self,
+        rows: usize,
+        write: impl FnOnce(&mut Tensors) -> Result<()>,
+    ) -> Option<Result<Tensors>> {
+        let (mut joined, mut own) = (self.joined.as_ref().map(|it| it.lock()), Default::default());
+        let (outputs, written) = joined.as_deref_mut().unwrap_or(&mut own);
+        if self.promise.signal().is_settled() {
+            return Some(Err(Error::Cancelled));
+        } else if let Err(error) = write(outputs) {
+            return Some(Err(error));
+        }
+        *written += rows;
+        (*written == self.rows()).then(|| Ok(std::mem::take(outputs)))
     }
 
     pub(super) fn take_inputs(&self) -> Inputs {
         std::mem::take(&mut self.inputs.lock())
     }
 
+    pub(super) fn is_over(&self, now: Instant) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= now) || self.promise.signal().is_settled()
+    }
+
+    pub(super) fn is_split(&self) -> bool {
+        self.joined.is_some()
+    }
+
+    pub(super) fn rows(&self) -> usize {
+        self.fit.as_ref().map_or(1, |fit| fit.extent.rows)
+    }
+
+    pub(super) fn extent(&self) -> &Extent {
+        &self.fit.as_ref().expect("it is batched").extent
+    }
+
+    pub(super) fn alarms(&self) -> impl Iterator<Item = (Instant, Alarm)> + use<> {
+        let ripe_at = self.admission.get().and_then(|admission| admission.ripe_at);
+        let alarms = [(self.deadline, Alarm::Deadline), (ripe_at, Alarm::Ripe)];
+        alarms.into_iter().filter_map(|(time, alarm)| Some((time?, alarm)))
+    }
+
+    /// Unless it may wait for others first.
     pub fn expected_run_time(&self) -> Option<Duration> {
-        self.admission.get().map(|admission| admission.1)
+        self.admission.get().filter(|it| it.ripe_at.is_none()).map(|admission| admission.expected)
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(deadline) = self.deadline {
-            deadlines::forget(self, deadline);
-        }
+        self.alarms().for_each(|alarm| timer::forget(self, alarm));
     }
 }

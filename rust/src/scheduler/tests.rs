@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Input, Lane, Limits, Overflow, Request, Signal};
+use super::{Input, Lane, Limits, Overflow, Request, Signal, Terms};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
@@ -14,6 +14,8 @@ use crate::tensor::{DType, TensorRef, TensorSpec, Tensors};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const PANIC: u8 = 255;
+static BYTE: [TensorSpec; 1] =
+    [TensorSpec { name: String::new(), dtype: DType::U8, shape: None, quantization: None }];
 
 /// Echoes its one byte, after telling the test and getting its leave.
 struct Echo {
@@ -23,7 +25,7 @@ struct Echo {
 
 impl Executable for Echo {
     fn inputs(&self) -> &[TensorSpec] {
-        &[]
+        &BYTE
     }
 
     fn outputs(&self) -> &[TensorSpec] {
@@ -44,7 +46,10 @@ fn device(name: &'static str, workers: usize) -> ([Lane; 2], Receiver<u8>, Sende
     let leave = Arc::new(Mutex::new(leave));
     let limits = Limits { max_queue: 2, workers: Some(workers), threads: None };
     let open = |_| {
-        Lane::open(Plan::new(name, Echo { started: started.clone(), leave: leave.clone() }), limits)
+        Lane::open(
+            Plan::for_test(name, Echo { started: started.clone(), leave: leave.clone() }),
+            limits,
+        )
     };
     (std::array::from_fn(open), arrivals, release)
 }
@@ -56,7 +61,10 @@ fn submit(
     overflow: Overflow,
 ) -> Result<Arc<Request>> {
     let tensor = TensorRef { dtype: DType::U8, shape: &[], bytes: &[byte] }.to_tensor()?;
-    lane.submit([Input::Copied(tensor)].into(), deadline, overflow)
+    lane.submit(
+        [Input::Copied(tensor)].into(),
+        Terms { deadline, priority: 0, overflow, variables: None },
+    )
 }
 
 fn send(lane: &Lane, byte: u8) -> Arc<Request> {

@@ -7,21 +7,17 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::MutexGuard;
-use smallvec::SmallVec;
 
+use super::background;
 use super::lane::Loaded;
-use super::pace::Run;
 use super::queue::{Queue, State, Task};
+use super::run::Runner;
 use super::spin::Backoff;
-use super::{Input, background};
-use crate::backends::Load;
-use crate::error::{Error, Result, contain_panic};
-use crate::plan::{Lack, Plan, Shapes};
+use crate::error::Result;
 use crate::process::cores;
-use crate::tensor::Tensors;
 
 const DOZE: Duration = Duration::from_millis(1);
 /// With less work than this for each running worker, another would arrive too late to help.
@@ -81,47 +77,24 @@ impl Queue {
     fn work(&'static self) {
         let mut backoff = Backoff::default();
         let mut next = self.search(Weak::new());
-        while let Some(Task { request, model, lane, load }) = next {
-            let (mut inputs, elements, started) =
-                (request.take_inputs(), request.elements, Instant::now());
-            let wanted = request.deadline.is_none_or(|deadline| started < deadline)
-                && !request.promise.signal().is_settled();
-            let mut lack = None;
-            let outcome = match wanted {
-                true => contain_panic(|| execute(model.plan(), &mut inputs, load, &mut lack))
-                    .transpose(),
-                false => Some(Err(Error::Timeout)),
-            };
-            let run =
-                matches!(outcome, Some(Ok(_))).then(|| Run { time: started.elapsed(), elements });
-            match outcome {
-                Some(_) => drop(inputs),
-                None => *request.inputs.lock() = inputs,
-            }
-            if let Some(shapes) = lack {
-                self.compile_for(lane, shapes, outcome.is_none().then_some(&request));
-            }
+        while let Some(Task { pieces, model, lane, load }) = next {
+            let (mut runner, count) = (Runner::new(model.plan(), load), pieces.len());
+            let run = runner.run(pieces);
+            let Runner { ended, lacking, .. } = runner;
+            lacking.into_iter().for_each(|(shapes, pieces)| self.compile_for(lane, shapes, pieces));
 
             // Before the caller hears, so that its next request finds this worker searching.
             let mut state = self.state.lock();
-            self.finish(&mut state, lane, run);
+            self.finish(&mut state, lane, count, run);
             let crew = &mut state.crew;
             (crew.running, crew.searching) = (crew.running - 1, crew.searching + 1);
             crew.running_time -= load.expected;
             let leaves_a_core = crew.running + crew.searching < cores();
             let taken = self.start_task(state).ok();
 
-            match outcome {
-                Some(outcome) => _ = request.promise.settle(outcome),
-                // It was given up on its way aside.
-                None if request.promise.signal().is_settled() => {
-                    request.take_inputs();
-                    request.promise.settle(Err(Error::Cancelled));
-                }
-                None => {}
-            }
+            ended.into_iter().for_each(|(piece, outcome)| piece.request.end(outcome));
             let last_model = (taken.is_none()).then(|| Arc::downgrade(&model));
-            drop((request, model));
+            drop(model);
             next = taken.or_else(|| {
                 if leaves_a_core {
                     backoff.spin_until(|| self.has_work.load(Relaxed));
@@ -196,24 +169,4 @@ fn needs_help(state: &State) -> bool {
     let waiting =
         each.saturating_sub(CALLERS_PACE).saturating_mul(count.try_into().unwrap_or(u32::MAX));
     state.crew.running_time.saturating_add(waiting) >= WORTH_A_WORKER * state.crew.running as u32
-}
-
-/// Sets `lack` to shapes that should be compiled. `None` if the request has to wait for that.
-fn execute(
-    plan: &Plan,
-    inputs: &mut [Input],
-    load: Load,
-    lack: &mut Option<Shapes>,
-) -> Result<Option<Tensors>> {
-    let mut tensors = SmallVec::<[_; 4]>::new();
-    for (index, input) in inputs.iter_mut().enumerate() {
-        tensors.push(input.pack().map_err(|error| error.in_input(&plan.inputs()[index].name))?);
-    }
-    if let Some(Lack { shapes, must_wait }) = plan.lacks(&tensors) {
-        *lack = Some(shapes);
-        if must_wait {
-            return Ok(None);
-        }
-    }
-    plan.execute(&tensors, load).map(Some)
 }

@@ -1,6 +1,7 @@
 //! Host memory that any backend can use as it is.
 
 use std::alloc::{Layout, alloc, dealloc};
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use crate::error::{Error, Result};
@@ -14,6 +15,19 @@ const SLACK: usize = 64;
 const SMALLEST_BLOCK: usize = 1024;
 #[cfg(target_os = "linux")]
 const HUGE_PAGE: usize = 2 << 20;
+
+thread_local! {
+    static COPIED: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How many bytes of tensors this thread has ever copied.
+pub fn bytes_copied() -> u64 {
+    COPIED.get()
+}
+
+pub fn note_copy(bytes: usize) {
+    COPIED.set(COPIED.get() + bytes as u64);
+}
 
 pub struct Memory {
     start: NonNull<u8>,
@@ -75,6 +89,7 @@ impl Memory {
 
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         assert!(offset <= self.len && bytes.len() <= self.len - offset, "write out of bounds");
+        note_copy(bytes.len());
         // SAFETY: the range was checked, and `&mut self` rules out an overlap.
         unsafe {
             self.as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())

@@ -1,13 +1,15 @@
 //! Element types, shapes, quantization and the memory behind them.
 
+mod blocks;
 mod dtype;
 mod memory;
 mod numbers;
 mod spec;
 mod strided;
 
+pub use blocks::Corner;
 pub use dtype::{DType, Kind};
-pub use memory::Memory;
+pub use memory::{Memory, bytes_copied, note_copy};
 pub use numbers::encode;
 pub use spec::{Dim, Quantization, TensorSpec, show_shape};
 pub use strided::Strided;
@@ -55,9 +57,9 @@ impl Tensor {
     }
 
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
-        let mut memory = Memory::allocate(byte_len(dtype, shape)?)?;
-        memory.fill(0);
-        Self::new(dtype, shape, memory)
+        let mut zeros = Self::blank(dtype, shape)?;
+        zeros.memory.fill(0);
+        Ok(zeros)
     }
 
     pub fn view(&self) -> TensorRef<'_> {

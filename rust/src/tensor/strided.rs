@@ -3,7 +3,7 @@
 use half::f16;
 use smallvec::SmallVec;
 
-use super::{DType, Kind, Memory, Shape, Tensor, TensorRef, byte_len};
+use super::{DType, Kind, Memory, Shape, Tensor, TensorRef, byte_len, note_copy};
 use crate::error::{Error, Result};
 
 /// Elements with any strides, alignment and byte order.
@@ -81,6 +81,7 @@ impl Strided {
             return packed.to_tensor();
         }
         let mut memory = Memory::allocate(byte_len(dtype, &self.shape)?)?;
+        note_copy(memory.len());
         let axes = self.merged_axes();
         let (columns, rows, outer) = (axes[0], axes[1], &axes[2..]);
         let (source, swapped, target) = (self.start, self.swapped, memory.as_mut_ptr());

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::handles::Model;
 use super::instance::{Instance, unfit};
 use super::{Engine, sys};
-use crate::backends::{Executable, Load};
+use crate::backends::{Executable, Load, Variables};
 use crate::error::{Error, Result};
 use crate::formats::tflite::{self, Endpoint, Interface};
 use crate::process::cores;
@@ -35,6 +35,7 @@ pub struct Tflite {
     /// State that cannot be reset is shed with the interpreter. So are sizes that the data chose:
     /// LiteRT would keep them for the next run, and crash.
     is_single_use: bool,
+    has_varying_sizes: bool,
 }
 
 struct Idle {
@@ -62,7 +63,8 @@ impl Tflite {
         let model = Arc::new(Model::create(engine, &bytes, &parsed.rewrite()?).map_err(refused)?);
         let specs =
             |edges: &[Endpoint]| edges.iter().map(|edge| edge.spec.clone()).collect::<Vec<_>>();
-        let is_single_use = parsed.interface.has_hidden_state || parsed.has_varying_sizes()?;
+        let has_varying_sizes = parsed.has_varying_sizes()?;
+        let is_single_use = parsed.interface.has_hidden_state || has_varying_sizes;
         let interface = Arc::new(parsed.interface);
         let (inputs, mut outputs) = (specs(&interface.inputs), specs(&interface.outputs));
         // Freed before the weights are packed, which is when memory peaks.
@@ -90,6 +92,7 @@ impl Tflite {
             idle: Mutex::new(Idle { instances, alone_for: Duration::ZERO }),
             compile_time: started.elapsed(),
             is_single_use,
+            has_varying_sizes,
             model,
             interface,
             inputs,
@@ -119,6 +122,27 @@ impl Tflite {
         drop(evicted);
         instance.map_or_else(|| Instance::new(&self.model, &self.interface, threads), Ok)
     }
+
+    /// Hidden state stays in an interpreter that the stream keeps. It cannot go back a step.
+    fn step_hidden(&self, inputs: &[TensorRef], load: Load, state: &Variables) -> Result<Tensors> {
+        if self.has_varying_sizes {
+            return Err(Error::Unsupported(
+                "LiteRT cannot carry resource variables in a model whose sizes depend on its data"
+                    .into(),
+            ));
+        }
+        let (steps, kept) = &mut *state.engine.lock();
+        if *steps + 1 != state.step {
+            return Err(Error::Closed(
+                "the stream is closed: a step that failed or was cancelled has changed the model's resource variables",
+            ));
+        }
+        let kept_instance = kept.take().and_then(|kept| kept.downcast().ok());
+        let mut instance =
+            kept_instance.map_or_else(|| self.take_instance(inputs, load).map(Box::new), Ok)?;
+        *steps += 1;
+        instance.run(inputs, Some(state)).inspect(|_| *kept = Some(instance))
+    }
 }
 
 impl Executable for Tflite {
@@ -138,8 +162,11 @@ impl Executable for Tflite {
         if inputs.iter().zip(&self.inputs).any(emptied) {
             return Err(unfit(inputs, &"LiteRT cannot resize an input to nothing"));
         }
+        if let Some(state) = load.variables.filter(|_| self.interface.has_hidden_state) {
+            return self.step_hidden(inputs, load, state);
+        }
         let mut instance = self.take_instance(inputs, load)?;
-        let outputs = instance.run(inputs)?;
+        let outputs = instance.run(inputs, load.variables)?;
         if !self.is_single_use {
             self.idle.lock().instances.push(instance);
         }

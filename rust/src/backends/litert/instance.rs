@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::handles::{Buffer, CompiledModel, Model};
 use super::sys::Layout;
+use crate::backends::Variables;
 use crate::error::{Error, Result};
 use crate::formats::tflite::Interface;
 use crate::tensor::{DType, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len, show_shape};
@@ -50,10 +51,10 @@ impl Instance {
     }
 
     /// After a failure the interpreter's state is unknown, and the instance must be dropped.
-    pub fn run(&mut self, inputs: &[TensorRef]) -> Result<Tensors> {
+    pub fn run(&mut self, inputs: &[TensorRef], state: Option<&Variables>) -> Result<Tensors> {
         let mut capacities = Shape::from_elem(0, self.interface.outputs.len());
         loop {
-            self.write_inputs(inputs)?;
+            self.write_inputs(inputs, state)?;
             self.grow(&mut capacities)?;
             let mut buffers = Vec::with_capacity(capacities.len());
             for ((dtype, layout), &capacity) in self.output_types().zip(&capacities) {
@@ -68,6 +69,12 @@ impl Instance {
             }
             if !self.grow(&mut capacities)? {
                 outcome?;
+                if let Some(state) = state {
+                    let held = self.interface.variables.iter().zip(&self.buffers[inputs.len()..]);
+                    held.for_each(|(variable, it)| {
+                        state.write(variable.tensor, it.memory.as_ref())
+                    });
+                }
                 let results = self.output_types().zip(buffers);
                 return results
                     .map(|((dtype, layout), buffer)| {
@@ -100,8 +107,8 @@ impl Instance {
         Ok(grown)
     }
 
-    /// Also resets the variables.
-    fn write_inputs(&mut self, inputs: &[TensorRef]) -> Result<()> {
+    /// Also sets the variables, to a stream's or to their reset state.
+    fn write_inputs(&mut self, inputs: &[TensorRef], carried: Option<&Variables>) -> Result<()> {
         if self.buffers.is_empty() || !self.has_shapes_of(inputs) {
             self.resize(inputs).map_err(|error| unfit(inputs, &error))?;
         }
@@ -110,7 +117,10 @@ impl Instance {
             buffer.memory.write(0, input.bytes);
         }
         for (buffer, variable) in state.iter_mut().zip(&self.interface.variables) {
-            buffer.memory.fill(reset_byte(&variable.spec));
+            match carried.and_then(|carried| carried.read(variable.tensor)) {
+                Some(value) => buffer.memory.write(0, &value),
+                None => _ = buffer.memory.fill(reset_byte(&variable.spec)),
+            }
         }
         Ok(())
     }

@@ -1,8 +1,6 @@
 //! Tries a device's casts on known numbers. Their types reach the driver as numbers that NNRt does
 //! not translate, and where no CPU engine is installed nothing else would notice a misreading.
 
-use std::time::Duration;
-
 use super::Nnrt;
 use super::executable::Compiled;
 use super::writer::Writer;
@@ -31,8 +29,5 @@ pub fn are_right(device: &Nnrt, is_quantized: bool) -> Result<bool> {
         Compiled::new(device.driver, device.build(&model, None)?, &model)?,
         floats.tensor().expect("it is a constant"),
     );
-    Ok(compiled.execute(&[given], Load { crowded: false, expected: Duration::ZERO })?[0]
-        .view()
-        .bytes
-        == given.bytes)
+    Ok(compiled.execute(&[given], Load::ALONE)?[0].view().bytes == given.bytes)
 }

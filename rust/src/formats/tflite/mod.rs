@@ -64,7 +64,7 @@ pub struct Endpoint {
     pub spec: TensorSpec,
     /// The shape that it has until an input is resized.
     pub initial_shape: Shape,
-    tensor: usize,
+    pub tensor: usize,
 }
 
 impl<'a> Model<'a> {

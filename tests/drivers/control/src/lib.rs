@@ -6,11 +6,12 @@
 //! | `delay_us.F` | Calls sleep first |
 //! | `error.F` | Calls return this code instead |
 //! | `calls.F`, `inside.F`, `peak.F` | Calls in all, now, and the most at once |
+//! | `busy_us.F` | The time that calls have taken, without holds |
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub struct Numbers(BTreeMap<String, i64>);
 
@@ -45,9 +46,12 @@ pub fn intercept<T>(function: &str, forward: impl FnOnce() -> T, fail: impl FnOn
     let state = CHANGED.wait_while(state, |state| state.get(&key("hold")) != 0).unwrap();
     let (delay, error) = (state.get(&key("delay_us")), state.get(&key("error")));
     drop(state);
+    let started = Instant::now();
     std::thread::sleep(Duration::from_micros(delay as u64));
     let status = if error == 0 { forward() } else { fail(error) };
-    numbers().add(&key("inside"), -1);
+    let mut state = numbers();
+    state.add(&key("busy_us"), started.elapsed().as_micros() as i64);
+    state.add(&key("inside"), -1);
     status
 }
 

@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::time::Duration;
 
 use npuasync::backends::onnxruntime::Engine;
 use npuasync::backends::{Load, Location};
 use npuasync::error::Result;
 
-pub const ON_ONE_THREAD: Load = Load { crowded: true, expected: Duration::ZERO };
+pub const ON_ONE_THREAD: Load = Load { crowded: true, ..Load::ALONE };
 
 /// `variable` may name its library.
 pub fn open(variable: &str) -> Result<&'static Engine> {

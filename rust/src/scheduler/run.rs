@@ -1,0 +1,137 @@
+//! What a worker does with a batch: merge it, run it, and part the outputs.
+
+use std::time::Instant;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::line::{Piece, Pieces};
+use super::pace::Run;
+use super::{Input, Request};
+use crate::backends::Load;
+use crate::error::{Error, Result, contain_panic};
+use crate::plan::{Extent, Lack, Merged, Plan, Shapes};
+use crate::tensor::{TensorRef, Tensors, bytes_copied};
+
+/// For each piece, its request's outcome, unless other pieces of that are still to run.
+type Outcomes = SmallVec<[Option<Result<Tensors>>; 1]>;
+
+pub struct Runner<'a> {
+    plan: &'a Plan,
+    load: Load<'a>,
+    /// The requests that have an outcome, which their callers have not heard yet.
+    pub ended: SmallVec<[(Piece, Result<Tensors>); 1]>,
+    /// Shapes that should be compiled, each with the pieces that wait for that.
+    pub lacking: Vec<(Shapes, Pieces)>,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(plan: &'a Plan, load: Load<'a>) -> Self {
+        Self { plan, load, ended: SmallVec::new(), lacking: Vec::new() }
+    }
+
+    /// A batch that fails is halved until the request at fault stands alone. Tells what the run
+    /// took, if it went well at once.
+    pub fn run(&mut self, mut pieces: Pieces) -> Option<Run> {
+        let (started, copied) = (Instant::now(), bytes_copied());
+        let is_over = |piece: &Piece| piece.request.is_over(started);
+        if pieces.iter().any(is_over) {
+            let over: Pieces;
+            (over, pieces) = pieces.into_iter().partition(is_over);
+            self.ended.extend(over.into_iter().map(|piece| (piece, Err(Error::Timeout))));
+        }
+        let first = &pieces.first()?.request;
+        let outcomes = contain_panic(|| match self.frame(&pieces) {
+            Some(frame) => self.run_merged(&pieces, frame),
+            None => self.run_whole(first),
+        });
+        let (is_sound, time) = (outcomes.is_ok(), started.elapsed());
+        let outcomes = match outcomes {
+            Ok(Some(outcomes)) => outcomes,
+            Ok(None) => {
+                self.lacking.last_mut().expect("they wait for shapes").1 = pieces;
+                return None;
+            }
+            Err(_) if pieces.len() > 1 => {
+                let rest = pieces.drain(pieces.len() / 2..).collect();
+                self.run(pieces);
+                self.run(rest);
+                return None;
+            }
+            Err(error) => smallvec![Some(Err(error))],
+        };
+        let beginning = pieces.iter().filter(|piece| piece.rows.start == 0);
+        let waits = beginning.map(|piece| started.duration_since(piece.request.submitted));
+        let rows = pieces.iter().map(|piece| piece.rows.len()).sum();
+        first.stats.record_run(rows, waits, time, bytes_copied() - copied);
+        let elements = pieces.iter().map(Piece::elements).sum();
+        let ended = pieces.into_iter().zip(outcomes);
+        self.ended.extend(ended.filter_map(|(piece, outcome)| Some((piece, outcome?))));
+        is_sound.then_some(Run { time, elements })
+    }
+
+    /// `None` for a lone request that runs as it is.
+    fn frame(&self, pieces: &[Piece]) -> Option<Extent> {
+        let (batcher, fit) = (self.plan.batcher.as_ref()?, pieces[0].request.fit.as_ref()?);
+        let mut needed = fit.extent.with_rows(0);
+        pieces.iter().for_each(|piece| needed.join(piece.request.extent(), piece.rows.len()));
+        let frame = batcher.frame(&fit.kind, &needed).expect("a part of a batch fits as all does");
+        (pieces.len() > 1 || frame != fit.extent || needed != frame).then_some(frame)
+    }
+
+    /// `None` if the inputs have to wait for their shapes to be compiled.
+    fn execute(&mut self, inputs: &[TensorRef], load: Load) -> Result<Option<Tensors>> {
+        if let Some(Lack { shapes, must_wait }) = self.plan.lacks(inputs) {
+            self.lacking.push((shapes, Pieces::new()));
+            if must_wait {
+                return Ok(None);
+            }
+        }
+        self.plan.execute(inputs, load).map(Some)
+    }
+
+    fn run_whole(&mut self, request: &Request) -> Result<Option<Outcomes>> {
+        let mut inputs = request.take_inputs();
+        let load = Load { variables: request.variables.as_deref(), ..self.load };
+        let outputs = self.execute(&pack(self.plan, &mut inputs)?, load)?;
+        if outputs.is_none() {
+            *request.inputs.lock() = inputs;
+        }
+        Ok(outputs.map(|outputs| smallvec![Some(Ok(outputs))]))
+    }
+
+    fn run_merged(&mut self, pieces: &[Piece], frame: Extent) -> Result<Option<Outcomes>> {
+        let batcher = self.plan.batcher.as_ref().expect("it gave the frame");
+        let (mut merged, mut starts) =
+            (Merged::new(batcher, frame), Vec::with_capacity(pieces.len()));
+        for Piece { request, rows, .. } in pieces {
+            // A split request may have been given up meanwhile.
+            let mut inputs = Some(request.inputs.lock())
+                .filter(|inputs| !inputs.is_empty())
+                .ok_or(Error::Cancelled)?;
+            starts.push(merged.push(
+                &pack(self.plan, &mut inputs)?,
+                request.extent(),
+                rows.clone(),
+            )?);
+        }
+        let load = Load { is_merged: pieces.len() > 1, ..self.load };
+        let Some(outputs) = self.execute(&merged.finish()?, load)? else { return Ok(None) };
+        merged.check(&outputs)?;
+        let hand_out = |(Piece { request, rows, .. }, at): (&Piece, usize)| {
+            let write = |own: &mut Tensors| {
+                merged.hand_out(&outputs, at, (request.extent(), rows.clone()), own)
+            };
+            request.collect(rows.len(), write)
+        };
+        Ok(Some(pieces.iter().zip(starts).map(hand_out).collect()))
+    }
+}
+
+fn pack<'i>(plan: &Plan, inputs: &'i mut [Input]) -> Result<SmallVec<[TensorRef<'i>; 4]>> {
+    let named = inputs.iter_mut().zip(plan.inputs());
+    let mut tensors = SmallVec::new();
+    for (input, spec) in named {
+        tensors.push(input.pack().map_err(|error| error.in_input(&spec.name))?);
+    }
+    Ok(tensors)
+}
