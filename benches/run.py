@@ -55,7 +55,10 @@ def race(name, model, contenders, options):
 
 def ratios(rows, ours, is_peer):
     peers = [figures for name, figures in rows.items() if is_peer(name)]
-    return {name: min(it[name] for it in peers) / figure for name, figure in rows[ours].items()}
+    return {
+        name: min((it[name] for it in peers), default=0) / figure
+        for name, figure in rows[ours].items()
+    }
 
 
 def speed(name, model, options):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -35,7 +36,7 @@ async def busy_share(sim, session):
 
 async def overload(session, capacity):
     """Ten times what it can serve, each with 50 ms to live, for six seconds."""
-    answers, memory, process = [0] * 7, [], psutil.Process()
+    answers, memory, process = Counter(), [], psutil.Process()
 
     async def call():
         with contextlib.suppress(TimeoutError):
@@ -48,7 +49,7 @@ async def overload(session, capacity):
             group.create_task(call())
             if due - start > len(memory) + 1:
                 memory.append(process.memory_info().rss / 2**20)
-    useful = 100 * np.mean(answers[1:5]) / capacity
+    useful = 100 * np.mean([answers[second] for second in range(1, 5)]) / capacity
     return {"useful, %": useful, "MB after 1 s": memory[0], "MB after 5 s": memory[4]}
 
 

@@ -27,7 +27,7 @@ mod zero_rows;
 
 use std::sync::Arc;
 
-pub use batching::{Batcher, Extent, Fit, Merged, Tally};
+pub use batching::{Batcher, Extent, Fit, Kind, Merged, Tally};
 pub use cache::Cache;
 pub use devices::{Absence, CPU, Libraries, discover};
 pub use open::Source;

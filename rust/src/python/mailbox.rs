@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 use std::io::Write;
 use std::net::TcpStream;
 use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
 
 use parking_lot::{Mutex, MutexGuard};
+
+use crate::scheduler::Listener;
 
 pub struct Mailbox {
     state: Mutex<State>,
@@ -41,15 +42,9 @@ impl Mailbox {
         Self { state: Mutex::new(State { tokens: Vec::new(), ring_at: Some(1) }), bell }
     }
 
-    /// A waker that posts `token`, for as long as the loop's mailbox exists.
-    pub fn waker(self: &Arc<Self>, token: usize) -> Waker {
-        Arc::new(Notice { mailbox: Arc::downgrade(self), token }).into()
-    }
-
-    pub fn post(&self, token: usize) {
-        let mut state = self.state.lock();
-        state.tokens.push(token);
-        self.ring_if_due(state);
+    /// It posts `token`, for as long as the loop's mailbox exists.
+    pub fn listener(self: &Arc<Self>, token: usize) -> Arc<dyn Listener> {
+        Arc::new(Notice { mailbox: Arc::downgrade(self), token })
     }
 
     /// Empties the list into `due`, and silences the bell until `ring_at`.
@@ -75,10 +70,12 @@ impl Mailbox {
     }
 }
 
-impl Wake for Notice {
-    fn wake(self: Arc<Self>) {
-        if let Some(mailbox) = self.mailbox.upgrade() {
-            mailbox.post(self.token);
-        }
+impl Listener for Notice {
+    fn post(&self) {
+        self.mailbox.upgrade().inspect(|mailbox| mailbox.state.lock().tokens.push(self.token));
+    }
+
+    fn wake(&self) {
+        self.mailbox.upgrade().inspect(|mailbox| mailbox.ring_if_due(mailbox.state.lock()));
     }
 }

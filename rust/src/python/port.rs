@@ -16,7 +16,7 @@ use slab::Slab;
 use super::call::Call;
 use super::mailbox::Mailbox;
 use super::waiter::Waiter;
-use crate::scheduler::{BRIEF, Backoff, WORTH_A_WORKER};
+use crate::scheduler::{BRIEF, Backoff, WORTH_A_WORKER, in_burst};
 
 /// How much run time one ring of the bell may cover.
 const BATCH_TIME: Duration = Duration::from_micros(600);
@@ -70,7 +70,7 @@ impl Port {
         if self.follow_up.is_some() && !self.delivering && !joins_batch {
             self.mailbox.ring_at(1);
         }
-        call.get().signal().listen(self.mailbox.waker(token));
+        call.get().signal().listen(self.mailbox.listener(token));
         Ok(())
     }
 
@@ -96,11 +96,15 @@ impl Port {
     fn notify(slf: &Bound<Self>) -> PyResult<()> {
         let py = slf.py();
         slf.borrow_mut().delivering = true;
+        let is_burst = slf.borrow().due.len() > 1;
         let mut listeners = std::iter::from_fn(|| slf.borrow_mut().next_listener());
-        let told = listeners.try_for_each(|listener| match listener {
-            Listener::Task(waiter) => Waiter::resume(waiter.bind(py)),
-            Listener::Callback(callback) => callback.call0(py).map(drop),
-        });
+        let mut tell = || {
+            listeners.try_for_each(|listener| match listener {
+                Listener::Task(waiter) => Waiter::resume(waiter.bind(py)),
+                Listener::Callback(callback) => callback.call0(py).map(drop),
+            })
+        };
+        let told = if is_burst { in_burst(tell) } else { tell() };
         slf.borrow_mut().delivering = false;
         told
     }

@@ -181,11 +181,10 @@ impl Lane {
     /// Ends the requests that have not started.
     pub fn abort_queued(&self) {
         if !self.is_inherited() {
-            for piece in self.queue.withdraw_all(self.id) {
-                piece
-                    .request
-                    .end(Err(Error::Closed("the session was closed before the request ran")));
-            }
+            self.queue.end_queued(
+                self.id,
+                &Error::Closed("the session was closed before the request ran"),
+            );
         }
     }
 

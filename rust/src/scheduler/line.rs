@@ -11,12 +11,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::Request;
 use super::pace::Pace;
-use crate::plan::{Batcher, Fit, Tally};
+use crate::plan::{Batcher, Fit, Kind, Tally};
 
 /// So many priorities in a row may have nothing for a batch before it goes as it is.
 const MOST_BARREN_LEVELS: usize = 16;
@@ -44,7 +43,7 @@ const LAST_TURN: Turn = (u64::MAX, usize::MAX);
 pub struct Line {
     by_rank: BTreeMap<(Level, Turn), Piece>,
     /// Those that can share a run: by kind, level, class and turn.
-    by_fit: BTreeSet<(Bytes, Level, usize, Turn)>,
+    by_fit: BTreeSet<(Kind, Level, usize, Turn)>,
     pub rows: usize,
     pub ripe: usize,
 }

@@ -3,6 +3,7 @@
 //! Each device has one queue and one set of workers. A session is a lane in that queue.
 
 pub mod background;
+mod burst;
 mod lane;
 mod line;
 mod pace;
@@ -18,8 +19,9 @@ mod worker;
 
 use std::time::{Duration, Instant};
 
+pub use burst::in_burst;
 pub use lane::{Lane, Limits, Overflow, Terms};
-pub use promise::{Promise, Signal};
+pub use promise::{Listener, Promise, Signal};
 pub use request::{Input, Inputs, Request};
 pub use spin::{BRIEF, Backoff};
 pub use stats::{Stats, Times};

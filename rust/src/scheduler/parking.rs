@@ -1,8 +1,8 @@
 //! Requests whose shapes are not compiled yet wait aside, so that a compile holds up no worker.
 
-use super::background;
 use super::line::Pieces;
 use super::queue::{LaneId, Queue};
+use super::{Request, background};
 use crate::error::{Error, Result, contain_panic};
 use crate::plan::Shapes;
 
@@ -18,11 +18,9 @@ impl Queue {
             (!std::mem::replace(&mut lane.is_compiling, true)).then(|| lane.model.clone())
         });
         // Some may have been given up on their way aside.
-        for request in requests.iter().filter(|request| request.promise.signal().is_settled()) {
-            if self.withdraw(request) {
-                request.end(Err(Error::Cancelled));
-            }
-        }
+        let given_up =
+            requests.into_iter().filter(|it| it.promise.signal().is_settled() && self.withdraw(it));
+        Request::end_all(given_up.map(|request| (request, Err(Error::Cancelled))));
         let Some(model) = model.flatten() else { return };
         let wanted = shapes.clone();
         let started = background::start(move || {
@@ -47,8 +45,9 @@ impl Queue {
         });
         // It fails only for a device without a worker, and the one that parked these is still there.
         self.summon(state).ok();
-        for (_, (piece, _)) in failed.into_iter().flatten() {
-            piece.request.end(outcome.clone().map(|()| Default::default()));
-        }
+        let failed = failed.into_iter().flatten().map(|(_, (piece, _))| piece.request);
+        Request::end_all(
+            failed.map(|request| (request, outcome.clone().map(|()| Default::default()))),
+        );
     }
 }

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,15 @@ use smallvec::SmallVec;
 
 use super::spin::Backoff;
 use crate::error::{Error, Result};
+
+/// Hears of an outcome in two steps, so that a whole batch can be posted before a thread wakes and
+/// perhaps takes over the core.
+pub trait Listener: Send + Sync {
+    fn post(&self) {}
+    fn wake(&self);
+}
+
+pub type Listeners = SmallVec<[Arc<dyn Listener>; 1]>;
 
 pub struct Promise<T> {
     signal: Signal,
@@ -22,7 +30,7 @@ pub struct Promise<T> {
 #[derive(Default)]
 pub struct Signal {
     settled: AtomicBool,
-    wakers: Mutex<SmallVec<[Waker; 1]>>,
+    listeners: Mutex<Listeners>,
 }
 
 impl<T> Default for Promise<T> {
@@ -39,11 +47,18 @@ impl<T> Promise<T> {
     /// Tells whether this outcome was the first. A later one is dropped, but wakes listeners
     /// again: that is how a loop learns that a driver has let go of an abandoned request's inputs.
     pub fn settle(&self, outcome: Result<T>) -> bool {
-        self.settle_noting(outcome, |_| {})
+        let (first, listeners) = self.post(outcome, |_| {});
+        listeners.iter().for_each(|listener| listener.wake());
+        first
     }
 
-    /// `note` sees the outcome if it is the first, before any listener can.
-    pub fn settle_noting(&self, outcome: Result<T>, note: impl FnOnce(&Result<T>)) -> bool {
+    /// `settle`, but the listeners are still to be woken. `note` sees the outcome if it is the
+    /// first, before any of them can.
+    pub(super) fn post(
+        &self,
+        outcome: Result<T>,
+        note: impl FnOnce(&Result<T>),
+    ) -> (bool, Listeners) {
         let mut slot = self.outcome.lock();
         let first = !self.signal.is_settled();
         if first {
@@ -51,10 +66,9 @@ impl<T> Promise<T> {
             self.signal.settled.store(true, Ordering::Release);
         }
         drop(slot);
-        // Woken outside the lock, since the woken thread may take over this core at once.
-        let wakers = self.signal.wakers.lock().clone();
-        wakers.into_iter().for_each(Waker::wake);
-        first
+        let listeners = self.signal.listeners.lock().clone();
+        listeners.iter().for_each(|listener| listener.post());
+        (first, listeners)
     }
 
     /// The value moves out, once; an error stays. `None` before it is settled, and after that move.
@@ -76,28 +90,31 @@ impl Signal {
         self.settled.load(Ordering::Acquire)
     }
 
-    /// Wakes `waker` at least once after the promise is settled.
-    pub fn listen(&self, waker: Waker) {
-        let mut wakers = self.wakers.lock();
-        let due = self.is_settled().then(|| waker.clone());
-        if !wakers.iter().any(|known| known.will_wake(&waker)) {
-            wakers.push(waker);
+    /// `listener` hears at least once after the promise is settled.
+    pub fn listen(&self, listener: Arc<dyn Listener>) {
+        let mut listeners = self.listeners.lock();
+        let due = self.is_settled().then(|| listener.clone());
+        if !listeners.iter().any(|known| Arc::ptr_eq(known, &listener)) {
+            listeners.push(listener);
         }
-        drop(wakers);
-        due.into_iter().for_each(Waker::wake);
+        drop(listeners);
+        if let Some(listener) = due {
+            listener.post();
+            listener.wake();
+        }
     }
 
     /// Blocks for at most `limit`, spinning first if the outcome is `imminent`.
     pub fn wait(&self, limit: Duration, imminent: bool) -> bool {
         thread_local! {
-            static WAKER: Waker = Arc::new(Unpark(std::thread::current())).into();
+            static THREAD: Arc<Thread> = std::thread::current().into();
             static BACKOFF: RefCell<Backoff> = RefCell::default();
         }
         if imminent && BACKOFF.with_borrow_mut(|backoff| backoff.spin_until(|| self.is_settled())) {
             return true;
         }
         let end = Instant::now() + limit;
-        self.listen(WAKER.with(Waker::clone));
+        self.listen(THREAD.with(Arc::clone));
         while !self.is_settled() {
             let Some(left) = end.checked_duration_since(Instant::now()) else { return false };
             std::thread::park_timeout(left);
@@ -106,10 +123,8 @@ impl Signal {
     }
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
+impl Listener for Thread {
+    fn wake(&self) {
+        self.unpark();
     }
 }

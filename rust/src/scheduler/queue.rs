@@ -19,6 +19,9 @@ use crate::error::{Error, Result};
 use crate::plan::Shapes;
 use crate::process::PerProcess;
 
+/// So many batches may run alone before the load counts as gone.
+const LULL: u8 = 4;
+
 pub type LaneId = u64;
 /// Of a ready lane: the priority of its first request, and its turn among equals.
 type Standing = (Reverse<i64>, u64);
@@ -44,6 +47,9 @@ pub struct State {
     lanes: BTreeMap<LaneId, LaneState>,
     /// The lanes that have a batch and room to run it.
     ready: BTreeSet<(Standing, LaneId)>,
+    pub held: Vec<LaneId>,
+    /// How many in a row had the device to themselves.
+    lone_tasks: u8,
     next_number: u64,
     stopped: bool,
     pub crew: Crew,
@@ -55,6 +61,7 @@ pub(super) struct LaneState {
     /// Those that wait for their shapes to be compiled, by their turn and first row.
     pub parked: BTreeMap<(u64, usize), (Piece, Shapes)>,
     pub is_compiling: bool,
+    pub is_held: bool,
     /// Batches, and the requests in them.
     running: (usize, usize),
     /// The rows of a full batch.
@@ -86,7 +93,9 @@ impl LaneState {
 
     /// The priority of its next batch, if that can run now.
     fn urgency(&self) -> Option<Reverse<i64>> {
-        let is_due = self.line.ripe > 0 || self.line.rows >= self.capacity || self.closing;
+        let is_due = (self.line.ripe > 0 && !self.is_held)
+            || self.line.rows >= self.capacity
+            || self.closing;
         let first = self.line.first().filter(|_| is_due && self.running.0 < self.workers)?;
         Some(Reverse(first.request.priority))
     }
@@ -128,6 +137,7 @@ impl Queue {
             line: Line::default(),
             parked: BTreeMap::new(),
             is_compiling: false,
+            is_held: false,
             running: (0, 0),
             standing: None,
             workers,
@@ -142,7 +152,10 @@ impl Queue {
 
     pub fn admit(&'static self, request: &Arc<Request>, overflow: Overflow) -> Result<()> {
         let mut state = self.state.lock();
+        let can_share = request.fit.as_ref().is_some_and(|fit| fit.limit > 1);
+        let holds = can_share && self.hold(&mut state, request.lane);
         let admit = |lane: &mut LaneState| {
+            lane.is_held |= holds;
             if overflow == Overflow::Reject && !lane.closing && lane.waiting() >= lane.max_queue {
                 return Some(Err(Error::Overloaded { limit: lane.max_queue }));
             }
@@ -178,12 +191,13 @@ impl Queue {
         self.update(&mut self.state.lock(), request.lane, remove).is_some_and(|count| count > 0)
     }
 
-    pub fn withdraw_all(&self, id: LaneId) -> impl Iterator<Item = Piece> {
+    pub fn end_queued(&self, id: LaneId, error: &Error) {
         let take = |lane: &mut LaneState| {
             (std::mem::take(&mut lane.line), std::mem::take(&mut lane.parked))
         };
         let (line, parked) = self.update(&mut self.state.lock(), id, take).unwrap_or_default();
-        line.into_pieces().chain(parked.into_values().map(|(piece, _)| piece))
+        let pieces = line.into_pieces().chain(parked.into_values().map(|(piece, _)| piece));
+        Request::end_all(pieces.map(|piece| (piece.request, Err(error.clone()))));
     }
 
     /// What waits for a fuller batch goes now.
@@ -191,7 +205,7 @@ impl Queue {
         let mut state = self.state.lock();
         self.update(&mut state, id, |lane| lane.closing = true);
         if let Err(no_worker) = self.summon(state) {
-            self.withdraw_all(id).for_each(|piece| piece.request.end(Err(no_worker.clone())));
+            self.end_queued(id, &no_worker);
         }
     }
 
@@ -208,7 +222,10 @@ impl Queue {
                 (None, (lane.running.0 + 1, lane.running.1 + pieces.len()));
             (lane.pace.expect(pieces.iter().map(Piece::elements).sum()), pieces, lane.model.clone())
         })?;
-        let crowded = state.crew.running > 0 || !state.ready.is_empty();
+        let has_company = state.crew.running > 0 || !state.ready.is_empty();
+        // Between two batches, their callers need the core that seems free.
+        state.lone_tasks = if has_company { 0 } else { state.lone_tasks.saturating_add(1) };
+        let crowded = has_company || (pieces.len() > 1 && state.lone_tasks <= LULL);
         Some(Task { pieces, model, lane: id, load: Load { crowded, expected, ..Load::ALONE } })
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::promise::Listeners;
 use super::queue::{LaneId, Queue};
 use super::timer::{self, Alarm};
 use super::{Promise, Stats};
@@ -96,20 +97,26 @@ impl Request {
         {
             inputs.clear();
         }
-        self.settle(Err(error))
+        let (first, listeners) = self.post(Err(error));
+        listeners.iter().for_each(|listener| listener.wake());
+        first
     }
 
-    /// For whoever has taken it, or a piece of it, from the queue.
-    pub(super) fn end(&self, outcome: Result<Tensors>) {
-        if self.is_split() && outcome.is_err() {
-            self.queue.withdraw(self);
+    /// For whoever has taken them, or pieces of them, from the queue.
+    pub(super) fn end_all(ended: impl IntoIterator<Item = (Arc<Self>, Result<Tensors>)>) {
+        let mut listeners = Listeners::new();
+        for (request, outcome) in ended {
+            if request.is_split() && outcome.is_err() {
+                request.queue.withdraw(&request);
+            }
+            request.inputs.lock().clear();
+            listeners.extend(request.post(outcome).1);
         }
-        self.inputs.lock().clear();
-        self.settle(outcome);
+        listeners.iter().for_each(|listener| listener.wake());
     }
 
-    fn settle(&self, outcome: Result<Tensors>) -> bool {
-        self.promise.settle_noting(outcome, |outcome| self.stats.count(outcome))
+    fn post(&self, outcome: Result<Tensors>) -> (bool, Listeners) {
+        self.promise.post(outcome, |outcome| self.stats.count(outcome))
     }
 
     /// Has `write` add so many rows to the outputs. Returns the outcome once there is one.

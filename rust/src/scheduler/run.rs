@@ -1,5 +1,6 @@
 //! What a worker does with a batch: merge it, run it, and part the outputs.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::{SmallVec, smallvec};
@@ -19,7 +20,7 @@ pub struct Runner<'a> {
     plan: &'a Plan,
     load: Load<'a>,
     /// The requests that have an outcome, which their callers have not heard yet.
-    pub ended: SmallVec<[(Piece, Result<Tensors>); 1]>,
+    pub ended: SmallVec<[(Arc<Request>, Result<Tensors>); 1]>,
     /// Shapes that should be compiled, each with the pieces that wait for that.
     pub lacking: Vec<(Shapes, Pieces)>,
 }
@@ -37,7 +38,7 @@ impl<'a> Runner<'a> {
         if pieces.iter().any(is_over) {
             let over: Pieces;
             (over, pieces) = pieces.into_iter().partition(is_over);
-            self.ended.extend(over.into_iter().map(|piece| (piece, Err(Error::Timeout))));
+            self.ended.extend(over.into_iter().map(|piece| (piece.request, Err(Error::Timeout))));
         }
         let first = &pieces.first()?.request;
         let outcomes = contain_panic(|| match self.frame(&pieces) {
@@ -65,7 +66,7 @@ impl<'a> Runner<'a> {
         first.stats.record_run(rows, waits, time, bytes_copied() - copied);
         let elements = pieces.iter().map(Piece::elements).sum();
         let ended = pieces.into_iter().zip(outcomes);
-        self.ended.extend(ended.filter_map(|(piece, outcome)| Some((piece, outcome?))));
+        self.ended.extend(ended.filter_map(|(piece, outcome)| Some((piece.request, outcome?))));
         is_sound.then_some(Run { time, elements })
     }
 

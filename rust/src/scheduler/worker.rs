@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
-use super::background;
 use super::lane::Loaded;
 use super::queue::{Queue, State, Task};
 use super::run::Runner;
-use super::spin::Backoff;
+use super::spin::{BRIEF, Backoff};
+use super::{Request, background};
 use crate::error::Result;
 use crate::process::cores;
 
@@ -41,6 +41,11 @@ pub struct Crew {
 }
 
 impl Crew {
+    /// Whether an idle worker looks for work within a `DOZE`, unasked.
+    pub fn will_look(&self) -> bool {
+        self.searching + self.dozing > 0
+    }
+
     pub fn resize(&mut self, limit: usize) {
         self.limit = limit;
         if self.threads > limit {
@@ -85,6 +90,7 @@ impl Queue {
 
             // Before the caller hears, so that its next request finds this worker searching.
             let mut state = self.state.lock();
+            self.release(&mut state);
             self.finish(&mut state, lane, count, run);
             let crew = &mut state.crew;
             (crew.running, crew.searching) = (crew.running - 1, crew.searching + 1);
@@ -92,14 +98,20 @@ impl Queue {
             let leaves_a_core = crew.running + crew.searching < cores();
             let taken = self.start_task(state).ok();
 
-            ended.into_iter().for_each(|(piece, outcome)| piece.request.end(outcome));
+            Request::end_all(ended);
             let last_model = (taken.is_none()).then(|| Arc::downgrade(&model));
             drop(model);
             next = taken.or_else(|| {
                 if leaves_a_core {
                     backoff.spin_until(|| self.has_work.load(Relaxed));
                 }
-                self.search(last_model?)
+                let task = self.search(last_model?)?;
+                // Waking may have displaced the event loop just before it would have slept. It
+                // would then wait out this batch, while another core idles.
+                if task.pieces.len() > 1 && task.load.expected > BRIEF {
+                    thread::yield_now();
+                }
+                Some(task)
             });
         }
     }
@@ -124,6 +136,9 @@ impl Queue {
         let mut last_seen = None;
         loop {
             let progressed = last_seen.replace(state.crew.started) != Some(state.crew.started);
+            if !progressed {
+                self.release(&mut state);
+            }
             if !progressed || needs_help(&state) {
                 state = match self.start_task(state) {
                     Ok(task) => return Some(task),

@@ -111,10 +111,10 @@ impl Axes {
     pub(super) fn measure<'a>(
         &self,
         shape_of: impl Fn(usize) -> &'a [usize],
-    ) -> Option<(Vec<u8>, Extent)> {
+    ) -> Option<(Shape, Extent)> {
         const UNSEEN: usize = usize::MAX;
         let lengths = smallvec::smallvec![UNSEEN; self.lengths as usize];
-        let (mut others, mut extent) = (Vec::new(), Extent { rows: UNSEEN, lengths });
+        let (mut others, mut extent) = (Shape::new(), Extent { rows: UNSEEN, lengths });
         for (index, role) in self.inputs.iter().enumerate() {
             let shape = Some(shape_of(index)).filter(|shape| shape.len() == role.sizes.len())?;
             for (axis, (&size, known)) in shape.iter().zip(&role.sizes).enumerate() {
@@ -122,9 +122,7 @@ impl Axes {
                     _ if role.batch() == Some(axis) => &mut extent.rows,
                     Some(length) => &mut extent.lengths[length],
                     None => {
-                        others.extend(
-                            known.offset.is_none().then(|| size.to_ne_bytes()).iter().flatten(),
-                        );
+                        others.extend(known.offset.is_none().then_some(size));
                         continue;
                     }
                 };

@@ -8,21 +8,21 @@ mod merge;
 mod study;
 mod trial;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use axes::{Axes, Batching, Fill};
-use bytes::Bytes;
 pub use merge::Merged;
 use smallvec::SmallVec;
 
 use super::validate::unlisted;
 use super::{Shapes, Signature};
 use crate::error::Result;
-use crate::tensor::{Dim, TensorSpec, encode};
+use crate::tensor::{Dim, Shape, TensorSpec, encode};
 
 /// A batch may hold this many padded positions, and one more for each of so many real ones.
 const SPARE_CELLS: usize = 8;
-const CELLS_PER_SPARE: usize = 8;
+const CELLS_PER_SPARE: usize = 32;
 
 pub struct Batcher {
     pub axes: Axes,
@@ -40,8 +40,8 @@ pub enum Frames {
     Any,
     /// Each is compiled on first use, so rows are rounded up to keep them few.
     Doubling,
-    /// Each with the kind that it takes, and the smallest first.
-    Listed(Vec<(Vec<u8>, Extent)>, Vec<Shapes>),
+    /// Each with its other sizes, and the smallest first.
+    Listed(Vec<(Shape, Extent)>, Vec<Shapes>),
 }
 
 #[derive(Clone, PartialEq)]
@@ -50,13 +50,16 @@ pub struct Extent {
     lengths: SmallVec<[usize; 2]>,
 }
 
+/// What the requests of a batch have in common.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Kind(Option<Arc<(Shape, Vec<u8>)>>);
+
 /// How a request goes into batches.
 pub struct Fit {
     pub extent: Extent,
     /// The most rows that a run of its kind and lengths takes.
     pub limit: usize,
-    /// Its other sizes, and then the content of its inputs that have no batch axis.
-    pub kind: Bytes,
+    pub kind: Kind,
     /// The positions that one row takes once it is padded. Requests are grouped by it.
     pub class: usize,
 }
@@ -67,6 +70,17 @@ pub struct Tally<'a> {
     first: &'a Fit,
     extent: Extent,
     real_cells: usize,
+}
+
+impl Kind {
+    /// From the sizes that are neither rows nor lengths, and the inputs that have no batch axis.
+    fn new(sizes: Shape, content: Vec<u8>) -> Self {
+        Self((!sizes.is_empty() || !content.is_empty()).then(|| Arc::new((sizes, content))))
+    }
+
+    fn has_sizes(&self, sizes: &Shape) -> bool {
+        self.0.as_ref().is_none_or(|kind| kind.0 == *sizes)
+    }
 }
 
 impl Extent {
@@ -142,14 +156,14 @@ impl Batcher {
         shape_of: impl Fn(usize) -> &'a [usize] + Copy,
         content_of: impl Fn(usize) -> Option<&'a [u8]>,
     ) -> Result<Option<Fit>> {
-        let Some((mut kind, extent)) = self.axes.measure(shape_of) else {
+        let Some((sizes, extent)) = self.axes.measure(shape_of) else {
             return self.check_unbatched(shape_of).map(|()| None);
         };
         let mut limit = self.max_rows.min(self.axes.fixed_rows().unwrap_or(usize::MAX));
         let mut class = extent.row_cells();
         if let Frames::Listed(frames, listed) = &self.frames {
             let row = extent.with_rows(1);
-            let holding = frames.iter().filter(|frame| frame.0 == kind && frame.1.holds(&row));
+            let holding = frames.iter().filter(|frame| frame.0 == sizes && frame.1.holds(&row));
             let Some(most) = holding.clone().map(|(_, frame)| frame.rows).max() else {
                 let given = (0..self.fills.len()).map(|index| shape_of(index).into()).collect();
                 return Err(unlisted(&self.declared.inputs, &given, listed));
@@ -157,24 +171,25 @@ impl Batcher {
             limit = limit.min(most);
             class = holding.map(|(_, frame)| frame.row_cells()).min().unwrap_or(class);
         }
+        let mut shared = Vec::new();
         for (index, role) in self.axes.inputs.iter().enumerate() {
             if role.batch_axis.is_none() && limit > 1 {
                 match content_of(index) {
-                    Some(content) => kind.extend(content),
-                    None => kind.extend(unique()),
+                    Some(content) => shared.extend(content),
+                    None => shared.extend(unique()),
                 }
             }
         }
-        Ok(Some(Fit { extent, limit, kind: kind.into(), class }))
+        Ok(Some(Fit { extent, limit, kind: Kind::new(sizes, shared), class }))
     }
 
     /// The smallest extent at which the model runs a batch of this kind that needs `extent`.
-    pub fn frame(&self, kind: &[u8], extent: &Extent) -> Option<Extent> {
+    pub fn frame(&self, kind: &Kind, extent: &Extent) -> Option<Extent> {
         let rows = extent.rows.max(1);
         Some(extent.with_rows(match (&self.frames, self.axes.fixed_rows()) {
             (Frames::Listed(frames, _), _) => {
-                let holds = |(sizes, frame): &&(Vec<u8>, Extent)| {
-                    kind.starts_with(sizes) && frame.holds(extent) && frame.rows > 0
+                let holds = |(sizes, frame): &&(Shape, Extent)| {
+                    kind.has_sizes(sizes) && frame.holds(extent) && frame.rows > 0
                 };
                 return frames.iter().find(holds).map(|(_, frame)| frame.clone());
             }

@@ -273,7 +273,8 @@ impl<'a> Study<'a> {
             };
             role.batch_axis =
                 given.or(spec.shape.as_ref().map_or(Some(0), position).map(|it| it as u32));
-            role.batch_axis.ok_or_else(|| format!("its output {:?} has no batch axis", spec.name))?;
+            role.batch_axis
+                .ok_or_else(|| format!("its output {:?} has no batch axis", spec.name))?;
         }
         Ok(())
     }

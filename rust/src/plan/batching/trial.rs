@@ -147,7 +147,10 @@ impl<'a> Trial<'a> {
 
     /// Rows of the extent `own` in one run, padded to the lengths of `padded`.
     fn run(&self, rows: &[&Row], own: &Extent, padded: &Extent) -> Result<Vec<Tensors>> {
-        let frame = self.batcher.frame(&[], &padded.with_rows(rows.len())).expect("any is taken");
+        let frame = self
+            .batcher
+            .frame(&Default::default(), &padded.with_rows(rows.len()))
+            .expect("any is taken");
         let mut merged = Merged::new(&self.batcher, frame);
         for row in rows {
             merged.push(&row.iter().map(Tensor::view).collect::<Vec<_>>(), own, 0..1)?;
