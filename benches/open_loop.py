@@ -22,8 +22,9 @@ async def arrivals(rate, seconds):
     """Yields the time at which each request is due, once that has come."""
     start = time.perf_counter()
     gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * seconds))
-    for due in (start + gaps.cumsum()).tolist():
-        if due > time.perf_counter():
+    for count, due in enumerate((start + gaps.cumsum()).tolist()):
+        # A sender that is behind must still let the loop turn.
+        if due > time.perf_counter() or count % 64 == 0:
             await asyncio.sleep(due - time.perf_counter())
         yield due
 

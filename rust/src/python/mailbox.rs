@@ -29,6 +29,12 @@ struct Notice {
     token: usize,
 }
 
+impl State {
+    fn is_due(&self) -> bool {
+        self.ring_at.is_some_and(|count| self.tokens.len() >= count)
+    }
+}
+
 impl Mailbox {
     /// # Safety
     /// `socket` must be a connected, non-blocking socket that nothing else closes.
@@ -61,7 +67,7 @@ impl Mailbox {
     }
 
     fn ring_if_due(&self, mut state: MutexGuard<State>) {
-        if state.ring_at.is_some_and(|count| state.tokens.len() >= count) {
+        if state.is_due() {
             state.ring_at = None;
             drop(state);
             // It fails only if the socket is full, so already ringing, or the loop is gone.
@@ -71,8 +77,12 @@ impl Mailbox {
 }
 
 impl Listener for Notice {
-    fn post(&self) {
-        self.mailbox.upgrade().inspect(|mailbox| mailbox.state.lock().tokens.push(self.token));
+    fn post(&self) -> bool {
+        self.mailbox.upgrade().is_some_and(|mailbox| {
+            let mut state = mailbox.state.lock();
+            state.tokens.push(self.token);
+            state.is_due()
+        })
     }
 
     fn wake(&self) {

@@ -79,8 +79,9 @@ impl Line {
         self.by_rank.len()
     }
 
-    pub fn first(&self) -> Option<&Piece> {
-        self.by_rank.values().next()
+    /// The highest priority that waits.
+    pub fn urgency(&self) -> Option<Reverse<i64>> {
+        self.by_rank.keys().next().map(|((priority, _), _)| *priority)
     }
 
     pub fn last(&self) -> Option<&Piece> {

@@ -15,7 +15,10 @@ use crate::error::{Error, Result};
 /// Hears of an outcome in two steps, so that a whole batch can be posted before a thread wakes and
 /// perhaps takes over the core.
 pub trait Listener: Send + Sync {
-    fn post(&self) {}
+    /// Tells whether `wake` is needed.
+    fn post(&self) -> bool {
+        true
+    }
     fn wake(&self);
 }
 
@@ -66,8 +69,8 @@ impl<T> Promise<T> {
             self.signal.settled.store(true, Ordering::Release);
         }
         drop(slot);
-        let listeners = self.signal.listeners.lock().clone();
-        listeners.iter().for_each(|listener| listener.post());
+        let listeners =
+            self.signal.listeners.lock().iter().filter(|it| it.post()).cloned().collect();
         (first, listeners)
     }
 
@@ -98,10 +101,7 @@ impl Signal {
             listeners.push(listener);
         }
         drop(listeners);
-        if let Some(listener) = due {
-            listener.post();
-            listener.wake();
-        }
+        due.filter(|listener| listener.post()).inspect(|listener| listener.wake());
     }
 
     /// Blocks for at most `limit`, spinning first if the outcome is `imminent`.

@@ -19,8 +19,9 @@ use crate::error::{Error, Result};
 use crate::plan::Shapes;
 use crate::process::PerProcess;
 
-/// So many batches may run alone before the load counts as gone.
-const LULL: u8 = 4;
+/// So many batches or short runs may be alone before the load counts as gone.
+const LULL: u8 = 8;
+const SHORT: Duration = Duration::from_micros(500);
 
 pub type LaneId = u64;
 /// Of a ready lane: the priority of its first request, and its turn among equals.
@@ -66,6 +67,7 @@ pub(super) struct LaneState {
     running: (usize, usize),
     /// The rows of a full batch.
     capacity: usize,
+    max_wait: Duration,
     standing: Option<Standing>,
     workers: usize,
     max_queue: usize,
@@ -96,17 +98,15 @@ impl LaneState {
         let is_due = (self.line.ripe > 0 && !self.is_held)
             || self.line.rows >= self.capacity
             || self.closing;
-        let first = self.line.first().filter(|_| is_due && self.running.0 < self.workers)?;
-        Some(Reverse(first.request.priority))
+        self.line.urgency().filter(|_| is_due && self.running.0 < self.workers)
     }
 
     fn admission(&self, request: &Request) -> Admission {
-        let max_wait = self.model.plan().batcher.as_ref().map_or(Duration::ZERO, |it| it.max_wait);
-        let may_wait = !max_wait.is_zero()
+        let may_wait = !self.max_wait.is_zero()
             && request.fit.as_ref().is_some_and(|fit| fit.extent.rows < fit.limit);
         let ripe_at = may_wait.then(|| {
             let (waited, lead) =
-                (request.submitted + max_wait, 2 * self.pace.lead(request.elements));
+                (request.submitted + self.max_wait, 2 * self.pace.lead(request.elements));
             let last_chance = |deadline: std::time::Instant| {
                 deadline.checked_sub(lead).unwrap_or(request.submitted)
             };
@@ -133,6 +133,7 @@ impl Queue {
         let id = state.number();
         let lane = LaneState {
             capacity: model.plan().batcher.as_ref().map_or(1, |batcher| batcher.capacity()),
+            max_wait: model.plan().batcher.as_ref().map_or(Duration::ZERO, |it| it.max_wait),
             model,
             line: Line::default(),
             parked: BTreeMap::new(),
@@ -223,9 +224,10 @@ impl Queue {
             (lane.pace.expect(pieces.iter().map(Piece::elements).sum()), pieces, lane.model.clone())
         })?;
         let has_company = state.crew.running > 0 || !state.ready.is_empty();
-        // Between two batches, their callers need the core that seems free.
+        // Between batches or short runs, their callers need the core that seems free.
         state.lone_tasks = if has_company { 0 } else { state.lone_tasks.saturating_add(1) };
-        let crowded = has_company || (pieces.len() > 1 && state.lone_tasks <= LULL);
+        let crowded =
+            has_company || ((pieces.len() > 1 || expected < SHORT) && state.lone_tasks <= LULL);
         Some(Task { pieces, model, lane: id, load: Load { crowded, expected, ..Load::ALONE } })
     }
 
