@@ -17,7 +17,7 @@ import scheduling
 from peers import CORES, batchers, contenders
 from workloads import WORKLOADS
 
-PARTS = ("speed", "footprint", "interfaces", "npu", "batching", "load", "scheduling")
+PARTS = ("speed", "footprint", "interfaces", "npu", "batching", "load", "scheduling", "memory")
 BATCHED = ("ranker", "minilm-queries")
 
 
@@ -152,6 +152,8 @@ def main():
     if options.only in (None, "scheduling"):
         for title, rows in scheduling.measure():
             show(title, rows)
+    if options.only in (None, "memory"):
+        show("one element of", in_new_process("memory.py"))
     if options.only in (None, "npu"):
         for name in filter(lambda name: options.models in name, npu.MODELS):
             show(name, compiling(name, options))

@@ -14,17 +14,13 @@ from npuasync import _libraries
 from npuasync._libraries import Host
 
 from support import onnx_models, oracles
-from support.shim import SIMULATORS, Shim, install, until_sync
+from support.shim import SIMULATORS, Shim, install, is_holding, until_sync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 # The suites that need no simulator run on these instead, such as a phone's own library.
 REAL = {name: os.environ.pop(f"NPUASYNC_{name.upper()}_LIBRARY", None) for name in SIMULATORS}
-HANDLES = {
-    "nnapi": ("model", "compilation", "execution", "burst", "event", "memory"),
-    "nnrt": ("model", "compilation", "executor", "tensor", "descriptor", "quantization"),
-}
 
 
 class LoopWithoutReaders(asyncio.SelectorEventLoop):
@@ -88,9 +84,9 @@ def shim(shim_library, monkeypatch):
     yield shim
     violations = shim["violations"]
     shim.reset()
-    if shim["live.context"]:
+    if is_holding(shim, "qnn"):
         gc.collect()
-    until_sync(lambda: shim["live.context"] == shim["live.system"] == shim["live.vote"] == 0)
+    until_sync(lambda: not is_holding(shim, "qnn"))
     assert violations == shim["violations"] == 0
 
 
@@ -115,9 +111,9 @@ def simulating(backend, library, monkeypatch):
     yield sim
     violations = sim["violations"]
     sim.reset()
-    if sim["live.model"] or sim["live.compilation"]:
+    if is_holding(sim, backend):
         gc.collect()
-    until_sync(lambda: not any(sim[f"live.{kind}"] for kind in HANDLES[backend]))
+    until_sync(lambda: not is_holding(sim, backend))
     assert violations == sim["violations"] == 0
 
 

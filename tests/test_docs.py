@@ -44,6 +44,10 @@ def test_an_example_reads_most_digits(name, share):
     assert int(right) > share * int(total)
 
 
+def test_frames_from_another_process_are_not_copied():
+    assert example("shared_frames.py") == "30 of 30 frames arrived, with 0 bytes copied\n"
+
+
 def test_the_search_finds_documents_by_meaning():
     found = example("search.py", minilm_path(), oracles.minilm_file("tokenizer.json"))
     assert re.match("how do I make bread: Knead.*\n.*puncture: A flat.*\n.*planet: Jupiter", found)
@@ -55,6 +59,7 @@ def test_the_manual_names_everything_public():
         *vars(npuasync.Session),
         *vars(npuasync.Future),
         *vars(npuasync.Stream),
+        *dir(npuasync.Buffer),
         *npuasync.__all__,
     ]
     assert [name for name in members if name[0] != "_" and name not in manual] == []

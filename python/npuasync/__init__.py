@@ -4,6 +4,7 @@ import logging as _logging
 import os as _os
 
 from npuasync import _core
+from npuasync._buffer import Buffer
 from npuasync._compile import compile, compile_sync
 from npuasync._core import __version__
 from npuasync._devices import Device, devices, devices_sync
@@ -30,6 +31,7 @@ from npuasync._verify import Comparison, Report, verify, verify_sync
 
 __all__ = [
     "Batching",
+    "Buffer",
     "ClosedError",
     "Comparison",
     "Device",

@@ -2,15 +2,17 @@ from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from socket import socket
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final
 
 from numpy.typing import NDArray
+from typing_extensions import disjoint_base
 
 from npuasync._libraries import Libraries
 from npuasync._nnapi_model import NnapiModel
 from npuasync._options import Settings
 
 __all__ = [
+    "Buffer",
     "Call",
     "Draft",
     "Port",
@@ -37,6 +39,19 @@ _Latency: TypeAlias = tuple[int, float, float, float, float, float]
 _Stats: TypeAlias = tuple[
     tuple[int, int, int, int, int, int, int, int], dict[int, int], _Latency, _Latency, int
 ]
+
+@disjoint_base
+class Buffer:
+    def __new__(
+        cls, source: Session | tuple[int, int], dtype: str, shape: list[int], /
+    ) -> Self: ...
+    @property
+    def busy(self) -> bool: ...
+    def numpy(self) -> NDArray[Any]: ...
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
+    def _idle(self) -> Call[None]: ...
+    def _is_held(self) -> bool: ...
 
 @final
 class Variables:
@@ -77,6 +92,7 @@ class Session:
     def enqueue(
         self,
         inputs: object,
+        out: object,
         timeout: float | None,
         priority: int,
         copy: bool,

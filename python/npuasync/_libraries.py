@@ -63,6 +63,7 @@ class QnnLibraries:
     gpu: Location
     cpu: Location
     system: Location
+    fast_rpc: Location
     on_arm: bool
     skeletons: str
 
@@ -160,7 +161,8 @@ def _find_qnn(host: Host) -> QnnLibraries:
         for stem in ("QnnHtp", "QnnGpu", "QnnCpu")
     )
     skeletons = _point_dsp_at_skeletons(host, htp.path) if host.on_arm and htp.path else ""
-    return QnnLibraries(htp, gpu, cpu, search("QnnSystem", named or htp), host.on_arm, skeletons)
+    system, fast_rpc = (search(stem, named or htp) for stem in ("QnnSystem", "cdsprpc"))
+    return QnnLibraries(htp, gpu, cpu, system, fast_rpc, host.on_arm, skeletons)
 
 
 def _point_dsp_at_skeletons(host: Host, library: Path) -> str:

@@ -1,11 +1,13 @@
 """A compiled model, and the ways to run it."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Self, final
 
 from npuasync import _core
 from npuasync._bridges import current_bridge
+from npuasync._buffer import Buffer, Out, allocate
+from npuasync._errors import InputError
 from npuasync._future import Future, Outputs
 from npuasync._map import Source, mapping
 from npuasync._options import Batching, StrPath, absolute, check_count
@@ -63,33 +65,36 @@ class Session:
         return stats_from_core(self._core.stats())
 
     async def run(
-        self, inputs: object, *, timeout: float | None = None, priority: int = 0
+        self, inputs: object, *, timeout: float | None = None, priority: int = 0, out: Out = None
     ) -> Outputs:
         """Runs the model, and returns arrays that are the caller's for good.
 
         `inputs` is a mapping, a tuple with one item for each input, or the value of the only
         input. They must stay unchanged until this returns or raises. A higher `priority` goes
-        first, among all sessions on the device.
+        first, among all sessions on the device. `out` gives buffers for outputs, whose arrays
+        then lie in those.
 
         When cancelled, or after `timeout` seconds, it raises at once. A request that was still
         queued then never reaches the driver.
         """
         return await current_bridge().perform(
-            self._enqueue, inputs, timeout, priority, False, self._reject
+            self._enqueue, inputs, out, timeout, priority, False, self._reject
         )
 
     def run_sync(
-        self, inputs: object, *, timeout: float | None = None, priority: int = 0
+        self, inputs: object, *, timeout: float | None = None, priority: int = 0, out: Out = None
     ) -> Outputs:
         """`run` for plain threads, through the same queue. Ctrl-C cancels the request."""
-        return self._enqueue(inputs, timeout, priority, False, self._reject).join()
+        return self._enqueue(inputs, out, timeout, priority, False, self._reject).join()
 
-    def submit(self, inputs: object, *, timeout: float | None = None, priority: int = 0) -> Future:
+    def submit(
+        self, inputs: object, *, timeout: float | None = None, priority: int = 0, out: Out = None
+    ) -> Future:
         """Queues a copy of the inputs at once, so the caller may reuse them on the next line.
 
         It never waits: a full queue raises `OverloadedError`.
         """
-        return Future(self._enqueue(inputs, timeout, priority, True, True))
+        return Future(self._enqueue(inputs, out, timeout, priority, True, True))
 
     def map(
         self,
@@ -116,7 +121,7 @@ class Session:
         check_count("concurrency", concurrency)
 
         def enqueue(item: object) -> "_core.Call[Outputs]":
-            return self._enqueue(item, timeout, priority, True, False)
+            return self._enqueue(item, None, timeout, priority, True, False)
 
         return mapping(enqueue, source, concurrency, ordered)
 
@@ -131,6 +136,16 @@ class Session:
             initial: Values for those inputs. By default they are zeros, with free dimensions of 1.
         """
         return Stream(self, state or {}, initial or {})
+
+    def buffer(self, name: str, shape: Sequence[int] | None = None) -> Buffer:
+        """Zeroed memory for an input or output, which the device uses in place.
+
+        `shape` is needed where the model leaves a size free.
+        """
+        for spec in (specs := self._inputs + self._outputs):
+            if spec.name == name:
+                return allocate(self._core, spec, shape)
+        raise InputError(f"{name!r} is none of {[spec.name for spec in specs]}")
 
     async def export(self, path: StrPath) -> None:
         """Writes one file with the portable model, the options and all that is compiled.

@@ -17,10 +17,22 @@ SIMULATORS = {
 }
 
 
+HANDLES = {
+    "qnn": ("context", "system", "vote", "rpcmem", "registration"),
+    "nnapi": ("model", "compilation", "execution", "burst", "event", "memory"),
+    "nnrt": ("model", "compilation", "executor", "tensor", "descriptor", "quantization"),
+}
+
+
+def is_holding(driver, backend):
+    return any(driver[f"live.{kind}"] for kind in HANDLES[backend])
+
+
 def install(folder, emulator):
     """Puts the built shim in `folder`, in front of the emulator, and returns its path."""
     library = Path(shutil.copy(BUILT / "libqnn_shim.so", folder / "libQnnHtp.so"))
-    library.with_name("libQnnSystem.so").symlink_to(library)
+    for name in ("libQnnSystem.so", "libcdsprpc.so"):
+        library.with_name(name).symlink_to(library)
     os.environ["QNN_SHIM_BACKEND"] = str(emulator)
     return library
 

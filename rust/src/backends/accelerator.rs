@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Device, Executable};
+use super::{Allocator, Device, Executable};
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
 use crate::graph::passes::Arithmetic;
@@ -14,6 +14,7 @@ use crate::graph::{Graph, Refusable};
 /// A device with one session's settings.
 pub trait Accelerator: Send + Sync {
     fn device(&self) -> &'static Device;
+    fn allocator(&self) -> &'static dyn Allocator;
     /// Builds fit only the device, driver and settings that this names.
     fn target(&self) -> String;
     fn arithmetic(&self) -> Arithmetic;

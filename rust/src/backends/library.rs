@@ -43,7 +43,7 @@ impl Library {
 /// Declares a library's `Functions`, whose names start with a prefix. A `later` one may be absent.
 macro_rules! functions {
     ($prefix:literal; $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* $(@later $($late:ident($($late_argument:ty),*);)*)?) => {
-        #[expect(non_snake_case, reason = "the names of the C functions")]
+        #[allow(non_snake_case, reason = "the names of the C functions")]
         pub struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             $($(pub $late: Option<unsafe extern "C" fn($($late_argument),*) -> Status>,)*)?

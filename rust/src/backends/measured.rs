@@ -15,7 +15,7 @@ pub fn plain_type(name: &str) -> &str {
     match name {
         _ if name.contains('*') || name == "Handle" => "address",
         _ if name.starts_with("OH_NN_") => "i32",
-        "int" | "int32_t" | "ANeuralNetworksOperationType" => "i32",
+        "c_int" | "int" | "int32_t" | "ANeuralNetworksOperationType" => "i32",
         "uint32_t" => "u32",
         "uint64_t" => "u64",
         "size_t" => "usize",

@@ -14,6 +14,7 @@ mod staging;
 mod stdio;
 mod variables;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use accelerator::{Accelerator, Binary, Compiler, Part, Refusal};
@@ -21,7 +22,7 @@ pub use library::Location;
 pub use variables::Variables;
 
 use crate::error::{Error, Result};
-use crate::tensor::{TensorRef, TensorSpec, Tensors};
+use crate::tensor::{Buffer, DType, Region, TensorRef, TensorSpec, Tensors};
 
 /// A compiled model. Callers have checked the inputs against its specs: drivers do not.
 pub trait Executable: Send + Sync {
@@ -32,7 +33,13 @@ pub trait Executable: Send + Sync {
     fn rest(&self) {}
 }
 
-/// What the scheduler knows as a run starts. A CPU engine chooses its threads by it.
+/// A device's own kind of memory.
+pub trait Allocator: Sync {
+    /// Zeros. `None` if any memory of the host's does as well.
+    fn allocate(&self, len: usize) -> Option<Result<Arc<Region>>>;
+}
+
+/// All of a run but its inputs. A CPU engine chooses its threads by it.
 #[derive(Clone, Copy)]
 pub struct Load<'a> {
     /// Other runs want the cores too, and one thread each serves them best.
@@ -43,12 +50,27 @@ pub struct Load<'a> {
     pub is_merged: bool,
     /// For a step of a stream. Any other run starts from reset state.
     pub variables: Option<&'a Variables>,
+    /// Where each output should go, if the executable can write it there. It may be empty.
+    pub out: &'a [Option<Buffer>],
 }
 
 impl Load<'_> {
     /// For a run that is no request.
-    pub const ALONE: Self =
-        Self { crowded: false, expected: Duration::ZERO, is_merged: false, variables: None };
+    pub const ALONE: Self = Self {
+        crowded: false,
+        expected: Duration::ZERO,
+        is_merged: false,
+        variables: None,
+        out: &[],
+    };
+
+    /// The buffer for an output, if it has this type and size.
+    pub fn buffer_for(&self, output: usize, dtype: DType, len: usize) -> Option<&Buffer> {
+        self.out
+            .get(output)?
+            .as_ref()
+            .filter(|it| it.dtype == dtype && it.byte_len() == len && len > 0)
+    }
 }
 
 /// How much power a device may spend on speed.

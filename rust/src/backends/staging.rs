@@ -1,6 +1,7 @@
 //! Copies between callers' tensors and a run's buffers, where a device holds 8-bit values with the
 //! other sign, or every plain integer as int32.
 
+use super::Load;
 use crate::error::Result;
 use crate::tensor::{DType, Memory, Tensor, TensorRef, byte_len, encode, note_copy};
 
@@ -16,8 +17,11 @@ pub fn convert(from: TensorRef, dtype: DType, to: &mut Memory) {
     }
 }
 
-pub fn converted(from: TensorRef, dtype: DType) -> Result<Tensor> {
-    let mut memory = Memory::allocate(byte_len(dtype, from.shape)?)?;
+/// The output `index` of a run as `dtype`, in the caller's buffer if there is one.
+pub fn output(from: TensorRef, dtype: DType, index: usize, load: Load) -> Result<Tensor> {
+    let len = byte_len(dtype, from.shape)?;
+    let given = load.buffer_for(index, dtype, len).map(|it| Memory::within(it.region.clone()));
+    let mut memory = given.map_or_else(|| Memory::allocate(len), Ok)?;
     convert(from, dtype, &mut memory);
     Tensor::new(dtype, from.shape, memory)
 }

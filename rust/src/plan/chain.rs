@@ -1,11 +1,14 @@
 //! Executables that run one after another, passing values by name.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::backends::{Executable, Load};
+use parking_lot::Mutex;
+
+use crate::backends::{Allocator, Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec, Tensors};
+use crate::tensor::{Buffer, Region, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len};
 
 /// Values are numbered in the order in which they appear: the inputs, then each link's outputs.
 pub struct Chain {
@@ -15,6 +18,9 @@ pub struct Chain {
     links: Vec<Link>,
     outputs: Vec<TensorSpec>,
     output_numbers: Vec<usize>,
+    allocator: &'static dyn Allocator,
+    /// For each run at a time, the buffers in which values pass from link to link.
+    idle: Mutex<Vec<Vec<Option<Buffer>>>>,
 }
 
 struct Link {
@@ -25,7 +31,7 @@ struct Link {
 }
 
 impl Chain {
-    pub fn new(inputs: Vec<TensorSpec>) -> Self {
+    pub fn new(inputs: Vec<TensorSpec>, allocator: &'static dyn Allocator) -> Self {
         let numbers = inputs.iter().enumerate().map(|(i, spec)| (spec.name.clone(), i)).collect();
         Self {
             input_count: inputs.len(),
@@ -34,6 +40,8 @@ impl Chain {
             links: Vec::new(),
             outputs: Vec::new(),
             output_numbers: Vec::new(),
+            allocator,
+            idle: Mutex::default(),
         }
     }
 
@@ -59,12 +67,20 @@ impl Chain {
                 "a part of the model has other inputs or outputs than it should".into(),
             ));
         }
-        let reads = reads.iter().map(|spec| self.number(&spec.name)).collect::<Result<_>>()?;
+        let numbers: Vec<usize> =
+            reads.iter().map(|spec| self.number(&spec.name)).collect::<Result<_>>()?;
+        // A reader may know the shape that a CPU engine did not.
+        for (&number, spec) in numbers.iter().zip(reads).filter(|(it, _)| **it >= self.input_count)
+        {
+            if self.values[number].shape.is_none() {
+                self.values[number].shape.clone_from(&spec.shape);
+            }
+        }
         let reshape = |(ours, theirs): (&TensorSpec, &TensorSpec)| {
             ours.fixed_shape().filter(|_| ours.shape != theirs.shape)
         };
         let reshapes = makes.iter().zip(executable.outputs()).map(reshape).collect();
-        self.links.push(Link { executable, reads, reshapes });
+        self.links.push(Link { executable, reads: numbers, reshapes });
         for spec in makes {
             self.numbers.insert(spec.name.clone(), self.values.len());
             self.values.push(spec);
@@ -78,6 +94,43 @@ impl Chain {
         self.output_numbers.push(number);
         Ok(())
     }
+
+    /// For each value that a link makes. An output has none, as it outlives the run.
+    fn new_buffers(&self) -> Result<Vec<Option<Buffer>>> {
+        let buffer = |(number, spec): (usize, &TensorSpec)| {
+            let shape = spec.fixed_shape().filter(|_| !self.output_numbers.contains(&number));
+            let Some(shape) = shape else { return Ok(None) };
+            let len = byte_len(spec.dtype, &shape)?;
+            let region = self.allocator.allocate(len).unwrap_or_else(|| Region::private(len))?;
+            Ok(Some(Buffer { region, dtype: spec.dtype, shape }))
+        };
+        self.values.iter().enumerate().skip(self.input_count).map(buffer).collect()
+    }
+
+    fn run_links(
+        &self,
+        inputs: &[TensorRef],
+        load: Load,
+        buffers: &[Option<Buffer>],
+    ) -> Result<Vec<Tensor>> {
+        let mut made: Vec<Tensor> = Vec::with_capacity(self.values.len() - self.input_count);
+        for link in &self.links {
+            let read = |&number: &usize| match number.checked_sub(self.input_count) {
+                Some(index) => made[index].view(),
+                None => inputs[number],
+            };
+            let out = buffers.get(made.len()..made.len() + link.reshapes.len()).unwrap_or_default();
+            let reads: Vec<TensorRef> = link.reads.iter().map(read).collect();
+            let outputs = link.executable.execute(&reads, Load { out, ..load })?;
+            for (output, shape) in outputs.into_iter().zip(&link.reshapes) {
+                made.push(match shape {
+                    Some(shape) => output.reshape(shape)?,
+                    None => output,
+                });
+            }
+        }
+        Ok(made)
+    }
 }
 
 impl Executable for Chain {
@@ -90,22 +143,23 @@ impl Executable for Chain {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let mut made: Vec<Tensor> = Vec::with_capacity(self.values.len() - self.input_count);
-        for link in &self.links {
-            let read = |&number: &usize| match number.checked_sub(self.input_count) {
-                Some(index) => made[index].view(),
-                None => inputs[number],
-            };
-            let outputs =
-                link.executable.execute(&link.reads.iter().map(read).collect::<Vec<_>>(), load)?;
-            for (output, shape) in outputs.into_iter().zip(&link.reshapes) {
-                made.push(match shape {
-                    Some(shape) => output.reshape(shape)?,
-                    None => output,
-                });
+        let idle = (self.links.len() > 1).then(|| self.idle.lock().pop()).flatten();
+        let pooled = idle.map_or_else(
+            || if self.links.len() > 1 { self.new_buffers() } else { Ok(Vec::new()) },
+            Ok,
+        )?;
+        let mut buffers = Cow::Borrowed(&pooled[..]);
+        for (&number, given) in self.output_numbers.iter().zip(load.out) {
+            if let (Some(index), Some(_)) = (number.checked_sub(self.input_count), given) {
+                buffers.to_mut().resize(self.values.len() - self.input_count, None);
+                buffers.to_mut()[index].clone_from(given);
             }
         }
-        let mut made: Vec<Option<Tensor>> = made.into_iter().map(Some).collect();
+        let made = self.run_links(inputs, load, &buffers);
+        if !pooled.is_empty() {
+            self.idle.lock().push(pooled);
+        }
+        let mut made: Vec<Option<Tensor>> = made?.into_iter().map(Some).collect();
         let mut outputs = Tensors::new();
         for (position, &number) in self.output_numbers.iter().enumerate() {
             let Some(index) = number.checked_sub(self.input_count) else {

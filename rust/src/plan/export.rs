@@ -13,7 +13,7 @@ impl Plan {
     pub fn export(&self, path: &Path) -> Result<()> {
         let options = &self.options;
         let mut export = Export {
-            interface: Interface::new(self.inputs(), self.executable.outputs()),
+            interface: Interface::new(self.inputs(), self.outputs()),
             graph: options.graph.clone(),
             shapes: options.shapes.clone(),
             fallback: options.falls_back(),

@@ -34,11 +34,11 @@ pub use open::Source;
 pub use options::Options;
 pub use placement::{Placement, Status, Warning};
 pub use recipe::Shapes;
-pub use validate::Signature;
+pub use validate::{Signature, deliver};
 pub use verify::Report;
 
 use crate::backends::qnn::{Driver, Vote};
-use crate::backends::{Executable, Load};
+use crate::backends::{Allocator, Executable, Load};
 use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
@@ -55,6 +55,8 @@ pub struct Plan {
     origin: Origin,
     /// What an export knows of its batch axes and lengths.
     exported_axes: Option<Axes>,
+    /// `None` on the CPU.
+    pub allocator: Option<&'static dyn Allocator>,
     /// Set by `start`, under `batching` or `pad`.
     pub batcher: Option<Arc<Batcher>>,
 }
@@ -82,7 +84,11 @@ impl Plan {
         options: Options,
         origin: Origin,
     ) -> Self {
-        Self { executable, status, options, origin, exported_axes: None, batcher: None }
+        let allocator = match &origin {
+            Origin::Device(variants) => Some(variants.target.accelerator.allocator()),
+            _ => None,
+        };
+        Self { executable, status, options, origin, allocator, exported_axes: None, batcher: None }
     }
 
     #[cfg(test)]
@@ -112,6 +118,7 @@ impl Plan {
             Vote::cast(driver, options.performance()),
         );
         let plan = Self::new(executable, status, options, Origin::Precompiled { _vote: vote });
+        let plan = Self { allocator: Some(driver), ..plan };
         plan.options.listed_shapes(&plan.signature()).map(|_| plan)
     }
 
@@ -171,8 +178,12 @@ impl Plan {
         self.executable.inputs()
     }
 
+    pub fn outputs(&self) -> &[TensorSpec] {
+        self.executable.outputs()
+    }
+
     pub fn signature(&self) -> Signature {
-        Signature::new(self.inputs(), self.executable.outputs())
+        Signature::new(self.inputs(), self.outputs())
     }
 
     fn portable(&self) -> Option<&Portable> {

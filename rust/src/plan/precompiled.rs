@@ -54,7 +54,8 @@ pub fn assemble(
         let spec = read.cloned().or_else(|| model.declared(name));
         spec.ok_or_else(|| not_numeric("input", name, "of another type"))
     };
-    let mut chain = Chain::new(model.input_names()?.into_iter().map(input).collect::<Result<_>>()?);
+    let mut chain =
+        Chain::new(model.input_names()?.into_iter().map(input).collect::<Result<_>>()?, driver);
     let (mut bound, mut partitions) = (bound.into_iter(), Vec::new());
     for stage in &stages {
         if let Stage::Cpu(nodes) = stage {

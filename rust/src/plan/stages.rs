@@ -111,7 +111,7 @@ impl Target {
         binary: Option<&dyn Binary>,
         guards: Guards,
     ) -> Result<Chain> {
-        let mut chain = Chain::new(specs(&variant.inputs)?);
+        let mut chain = Chain::new(specs(&variant.inputs)?, self.accelerator.allocator());
         if !variant.constants.is_empty() {
             let made: Vec<TensorSpec> =
                 variant.constants.iter().map(|it| it.spec.spec()).collect::<Result<_>>()?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Shapes;
 use crate::error::{Error, Result};
-use crate::tensor::{DType, Dim, Kind, TensorSpec, show_shape};
+use crate::tensor::{Buffer, DType, Dim, Kind, Tensor, TensorSpec, show_shape};
 
 /// Names that exporters give to dimensions that have nothing to do with each other.
 const PLACEHOLDERS: [&str; 7] = ["?", "*", "-1", "none", "unk", "unknown", "dynamic"];
@@ -36,6 +36,27 @@ pub fn unlisted(inputs: &[TensorSpec], given: &Shapes, listed: &[Shapes]) -> Err
         show(given),
         listed.join(", ")
     ))
+}
+
+fn misfit(TensorSpec { name, dtype, .. }: &TensorSpec, shape: &str, buffer: &Buffer) -> Error {
+    let (theirs, their_shape) = (buffer.dtype, show_shape(&buffer.shape));
+    Error::Input(format!(
+        "output {name:?} is {dtype} {shape}, but its buffer is {theirs} {their_shape}"
+    ))
+}
+
+/// Puts an output in its buffer, unless the run has.
+pub fn deliver(spec: &TensorSpec, output: &mut Tensor, buffer: &Buffer) -> Result<()> {
+    let made = output.view();
+    if *made.shape != *buffer.shape {
+        return Err(misfit(spec, &show_shape(made.shape), buffer));
+    }
+    if output.region().is_none_or(|region| region.address() != buffer.region.address()) {
+        let mut placed = buffer.tensor(made.shape)?;
+        placed.write_block(None, made, None, made.shape);
+        *output = placed;
+    }
+    Ok(())
 }
 
 impl Signature {
@@ -102,6 +123,21 @@ impl Signature {
         };
         let (dims, given) = (show_shape(dims), show_shape(given));
         Err(Error::Input(format!("input {name:?} takes shape {dims}, not {given}{advice}")))
+    }
+
+    /// The sizes that the model leaves free are checked once it has run.
+    pub fn check_out(&self, output: usize, buffer: &Buffer) -> Result<()> {
+        let TensorSpec { dtype, shape, .. } = &self.outputs[output];
+        let fits = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
+        let dims = shape.as_deref();
+        if *dtype == buffer.dtype
+            && dims.is_none_or(|dims| {
+                dims.len() == buffer.shape.len() && dims.iter().zip(&buffer.shape).all(fits)
+            })
+        {
+            return Ok(());
+        }
+        Err(misfit(&self.outputs[output], &dims.map(show_shape).unwrap_or_default(), buffer))
     }
 
     /// Dimensions of one name have one size. Each shape must have passed `check_shape`.

@@ -12,6 +12,7 @@ pub fn is_empty_batch(spec: &TensorSpec, input: &TensorRef) -> bool {
 
 /// `None` where the inputs have rows, or some output would not be empty.
 pub fn answer(executable: &dyn Executable, inputs: &[TensorRef], load: Load) -> Option<Tensors> {
+    let load = Load { out: &[], variables: None, ..load };
     let pairs = || executable.inputs().iter().zip(inputs);
     if !pairs().any(|(spec, input)| is_empty_batch(spec, input)) {
         return None;

@@ -29,6 +29,8 @@ pub enum Work {
     Export(Arc<Promise<()>>),
     Discover(Arc<Promise<(Vec<Device>, Vec<Absence>)>>),
     Close(Arc<Lane>),
+    /// Others may wait for the same, so it cannot be cancelled.
+    Idle(Arc<Promise<()>>),
 }
 
 #[pyclass(frozen, module = "npuasync._core")]
@@ -60,7 +62,7 @@ impl Call {
             Work::Open(promise) => promise.signal(),
             Work::Compile(promise) => promise.signal(),
             Work::Verify(promise) => promise.signal(),
-            Work::Export(promise) => promise.signal(),
+            Work::Export(promise) | Work::Idle(promise) => promise.signal(),
             Work::Discover(promise) => promise.signal(),
             Work::Close(lane) => lane.freed.signal(),
         }
@@ -93,7 +95,7 @@ impl Call {
                     absent.into_iter().map(|absence| (absence.id, absence.reason)).collect();
                 (devices.into_iter().map(device).collect::<Vec<_>>(), absent).into_py_any(py)
             }
-            Work::Close(_) => Ok(py.None()),
+            Work::Close(_) | Work::Idle(_) => Ok(py.None()),
         }
     }
 }
@@ -118,6 +120,7 @@ impl Call {
         }
         match &self.work {
             _ if self.generation != generation() => false,
+            Work::Idle(_) => false,
             Work::Run(request, _) => request.abort(Error::Cancelled),
             Work::Open(promise) => give_up(promise),
             Work::Compile(promise) => give_up(promise),

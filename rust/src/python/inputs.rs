@@ -1,13 +1,16 @@
 //! What a caller passes to `run` becomes checked inputs, in the model's order.
 
+use std::borrow::Cow;
+
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
 
+use super::buffer::Buffer;
 use crate::error::Error;
 use crate::plan::Signature;
-use crate::scheduler::{Input, Inputs};
+use crate::scheduler::{Claim, Input, Inputs};
 use crate::tensor::{DType, Strided, TensorSpec, byte_len};
 
 /// From here on a copy is worth letting other Python threads run.
@@ -60,6 +63,50 @@ pub fn extract(
     Ok(inputs)
 }
 
+/// For each output, the buffer that `out` names for it.
+pub fn claim_out(out: &Bound<PyAny>, signature: &Signature) -> PyResult<Vec<Option<Claim>>> {
+    let names: Vec<&str> = signature.outputs.iter().map(|spec| spec.name.as_str()).collect();
+    let misfit = |problem: &str| {
+        PyErr::from(Error::Input(format!("{problem}; the model's outputs are {names:?}")))
+    };
+    let given: Vec<(String, Bound<PyAny>)> =
+        match (as_dict(out)?, out.cast::<PyTuple>(), &names[..]) {
+            (Some(dict), ..) => dict
+                .iter()
+                .map(|(name, it)| Ok((name.str()?.to_string(), it)))
+                .collect::<PyResult<_>>()?,
+            (_, Ok(tuple), _) if tuple.len() == names.len() => {
+                names.iter().map(|&name| name.into()).zip(tuple).collect()
+            }
+            (_, _, [only]) => vec![(only.to_string(), out.clone())],
+            _ => {
+                return Err(misfit(
+                    "`out` takes a dict of buffers, or a tuple with one for each output",
+                ));
+            }
+        };
+    let mut claims: Vec<_> = names.iter().map(|_| None).collect();
+    for (name, value) in given {
+        let index = names.iter().position(|known| *known == name);
+        let index = index.ok_or_else(|| misfit(&format!("output {name:?} is unknown")))?;
+        let advice = || {
+            Error::Input(format!(
+                "`out` takes only buffers; make one with session.buffer({name:?})"
+            ))
+        };
+        let claim =
+            value.cast::<Buffer>().map_err(|_| advice())?.get().claim(true).map_err(|error| {
+                match error {
+                    Error::Input(text) => Error::Input(format!("output {name:?}: {text}")),
+                    other => other,
+                }
+            })?;
+        signature.check_out(index, claim.buffer())?;
+        claims[index] = Some(claim);
+    }
+    Ok(claims)
+}
+
 fn as_dict<'py>(given: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyDict>>> {
     if let Ok(dict) = given.cast_exact::<PyDict>() {
         return Ok(Some(dict.clone()));
@@ -95,7 +142,20 @@ fn convert(
 ) -> PyResult<Input> {
     let spec = &signature.inputs[index];
     let named = |error: Error| error.in_input(&spec.name);
-    let (array, dtype) = as_array(value, spec)?;
+    // Held while a buffer is copied or converted as any other array.
+    let (mut claim, mut value) = (None, Cow::Borrowed(value));
+    if let Some(buffer) = (!value.is_exact_instance_of::<PyUntypedArray>())
+        .then(|| value.cast::<Buffer>().ok())
+        .flatten()
+    {
+        let claimed = buffer.get().claim(false).map_err(named)?;
+        if !copy && claimed.buffer().dtype == spec.dtype {
+            signature.check_shape(index, &claimed.buffer().shape)?;
+            return Ok(Input::Claimed(claimed));
+        }
+        (claim, value) = (Some(claimed), Cow::Owned(buffer.call_method0("numpy")?));
+    }
+    let (array, dtype) = as_array(&value, spec)?;
     signature.check_dtype(index, dtype)?;
     signature.check_shape(index, array.shape())?;
     let bytes = byte_len(spec.dtype, array.shape()).map_err(named)?;
@@ -105,7 +165,7 @@ fn convert(
     let copy = copy || bytes <= Input::SMALL_BYTES || check_now;
     let swapped = array.dtype().is_native_byteorder() == Some(false);
     let owner: Box<dyn Send + Sync> =
-        if copy { Box::new(()) } else { Box::new(array.clone().unbind()) };
+        if copy { Box::new(()) } else { Box::new((array.clone().unbind(), claim)) };
     // SAFETY: the array keeps its elements alive: through `owner`, or through `array` for a
     // view that ends in this function. A worker that drops `owner` only queues the reference
     // for PyO3 to release on a Python thread.

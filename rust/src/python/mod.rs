@@ -1,5 +1,6 @@
 //! The extension module `npuasync._core`: conversion and completion, and nothing else.
 
+mod buffer;
 mod call;
 mod draft;
 mod errors;
@@ -18,6 +19,7 @@ mod extension {
 
     #[pymodule_export]
     use super::{
+        buffer::Buffer,
         call::Call,
         draft::{Draft, open},
         port::Port,

@@ -52,16 +52,20 @@ impl Outputs {
     }
 }
 
-fn to_array<'py>(
+pub fn to_array<'py>(
     dtype: &Bound<'py, PyArrayDescr>,
     mut tensor: Tensor,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, start) = (dtype.py(), tensor.as_mut_ptr());
     let view = tensor.view();
     assert_eq!(dtype.itemsize(), view.dtype.size(), "an output has its declared dtype");
-    let is_small = view.bytes.len() <= SMALL_BYTES;
-    let (data, flags) =
-        if is_small { (null_mut(), 0) } else { (start.cast(), NPY_ARRAY_WRITEABLE) };
+    let is_small = view.bytes.len() <= SMALL_BYTES && tensor.region().is_none();
+    let is_writable = tensor.region().is_none_or(|region| region.is_writable);
+    let (data, flags) = if is_small {
+        (null_mut(), 0)
+    } else {
+        (start.cast(), NPY_ARRAY_WRITEABLE * i32::from(is_writable))
+    };
     // SAFETY: numpy reads the shape, whose sizes fit `npy_intp`. The array either has room for
     // the bytes, or lies in the tensor and holds it as its base. Both calls steal a reference.
     unsafe {

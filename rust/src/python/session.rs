@@ -16,7 +16,7 @@ use super::{inputs, reports};
 use crate::backends;
 use crate::error::Error;
 use crate::plan::{self, Libraries, Signature, sample};
-use crate::scheduler::{Lane, Overflow, Terms, background};
+use crate::scheduler::{Lane, Operands, Overflow, Terms, background};
 use crate::tensor::{Dim, Shape, TensorSpec};
 
 #[pyfunction]
@@ -26,7 +26,7 @@ pub fn discover(libraries: Libraries) -> Call {
 
 #[pyclass(frozen, module = "npuasync._core")]
 pub struct Session {
-    lane: Arc<Lane>,
+    pub lane: Arc<Lane>,
     input_names: Vec<Py<PyString>>,
     outputs: Arc<Outputs>,
 }
@@ -113,10 +113,12 @@ impl Session {
         reports::stats(py, &self.lane)
     }
 
-    #[pyo3(signature = (inputs, timeout, priority, copy, reject, variables = None, /))]
+    #[pyo3(signature = (inputs, out, timeout, priority, copy, reject, variables = None, /))]
+    #[expect(clippy::too_many_arguments, reason = "an object for them would slow each request")]
     fn enqueue(
         &self,
         inputs: &Bound<PyAny>,
+        out: Option<&Bound<PyAny>>,
         timeout: Option<f64>,
         priority: i64,
         copy: bool,
@@ -130,11 +132,14 @@ impl Session {
             variables: variables.map(|variables| variables.get().0.clone()),
         };
         let Lane { accepted, stats, .. } = &*self.lane;
-        let extracted =
-            stats.counting_copies(|| inputs::extract(inputs, accepted, &self.input_names, copy));
-        let inputs = extracted.inspect_err(|_| stats.count_refusal(true))?;
+        let extract = || {
+            let inputs = inputs::extract(inputs, accepted, &self.input_names, copy)?;
+            let out = out.map_or(Ok(Vec::new()), |out| inputs::claim_out(out, accepted))?;
+            PyResult::Ok(Operands { inputs, out })
+        };
+        let operands = stats.counting_copies(extract).inspect_err(|_| stats.count_refusal(true))?;
         let refused = |error: &Error| stats.count_refusal(matches!(error, Error::Input(_)));
-        let request = self.lane.submit(inputs, terms).inspect_err(refused)?;
+        let request = self.lane.submit(operands, terms).inspect_err(refused)?;
         Ok(Call::new(Work::Run(request, self.outputs.clone())))
     }
 

@@ -5,11 +5,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use super::queue::{LaneId, Queue};
-use super::{Inputs, Promise, Request, Stats, background, timer};
-use crate::backends::Variables;
+use super::{Inputs, Operands, Promise, Request, Stats, background, timer};
+use crate::backends::{Allocator, Variables};
 use crate::error::{Error, Result};
 use crate::plan::{Batcher, CPU, Fit, Plan, Signature, Status};
 use crate::process::{cores, generation};
+use crate::tensor::Region;
 
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
@@ -49,6 +50,7 @@ pub struct Lane {
     /// Settled once the lane is closed and every handle of its model is freed.
     pub freed: Arc<Promise<()>>,
     model: Weak<Loaded>,
+    allocator: Option<&'static dyn Allocator>,
     queue: &'static Queue,
     id: LaneId,
     turns: AtomicU64,
@@ -87,6 +89,7 @@ impl Lane {
         let freed = Arc::<Promise<()>>::default();
         let queue = Queue::of(device, capacity);
         let (batcher, may_have_variables) = (plan.batcher.clone(), plan.may_have_variables());
+        let allocator = plan.allocator;
         let loaded = Arc::new(Loaded { plan: Some(plan), freed: freed.clone() });
         let (model, id) = (Arc::downgrade(&loaded), queue.open(loaded, workers, limits.max_queue));
         Self {
@@ -101,6 +104,7 @@ impl Lane {
             model,
             queue,
             id,
+            allocator,
             turns: 1.into(),
             generation: generation(),
         }
@@ -116,6 +120,13 @@ impl Lane {
         Ok(background::start(move || work(model.plan())))
     }
 
+    /// Memory that the device and other processes can use in place.
+    pub fn allocate(&self, len: usize) -> Result<Arc<Region>> {
+        self.check_own()?;
+        let _open = self.model.upgrade().ok_or(Error::Closed("the session is closed"))?;
+        self.allocator.and_then(|it| it.allocate(len)).unwrap_or_else(|| Region::shared(len))
+    }
+
     fn check_own(&self) -> Result<()> {
         match self.is_inherited() {
             true => Err(Error::Closed(
@@ -127,13 +138,17 @@ impl Lane {
 
     /// Queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
     /// a request that may wait keeps its turn behind the others.
-    pub fn submit(&self, inputs: Inputs, terms: Terms) -> Result<Arc<Request>> {
+    pub fn submit(&self, operands: Operands, terms: Terms) -> Result<Arc<Request>> {
         self.check_own()?;
-        let fit = self.fit(&inputs, terms.variables.is_some())?;
+        let fit = self.fit(&operands.inputs, terms.variables.is_some())?;
         let request = Arc::new(Request {
             promise: Promise::default(),
-            elements: inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum(),
-            inputs: inputs.into(),
+            elements: operands
+                .inputs
+                .iter()
+                .map(|input| input.shape().iter().product::<usize>())
+                .sum(),
+            operands: operands.into(),
             queue: self.queue,
             lane: self.id,
             turn: self.turns.fetch_add(1, Relaxed),

@@ -4,6 +4,7 @@
 
 pub mod background;
 mod burst;
+mod claims;
 mod lane;
 mod line;
 mod pace;
@@ -20,9 +21,10 @@ mod worker;
 use std::time::{Duration, Instant};
 
 pub use burst::in_burst;
+pub use claims::{Claim, Guarded};
 pub use lane::{Lane, Limits, Overflow, Terms};
 pub use promise::{Listener, Promise, Signal};
-pub use request::{Input, Inputs, Request};
+pub use request::{Input, Inputs, Operands, Request};
 pub use spin::{BRIEF, Backoff};
 pub use stats::{Stats, Times};
 pub use worker::WORTH_A_WORKER;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::promise::Listeners;
 use super::queue::{LaneId, Queue};
 use super::timer::{self, Alarm};
-use super::{Promise, Stats};
+use super::{Claim, Promise, Stats};
 use crate::backends::Variables;
 use crate::error::{Error, Result};
 use crate::plan::{Extent, Fit};
@@ -21,6 +21,16 @@ pub enum Input {
     Copied(Tensor),
     /// The caller's own array, and the dtype that the model takes. Any packing is the worker's.
     Borrowed(Strided, DType),
+    /// A buffer of the model's dtype.
+    Claimed(Claim),
+}
+
+/// The memory of a request's caller, and copies of it.
+#[derive(Default)]
+pub struct Operands {
+    pub inputs: Inputs,
+    /// For each output, the buffer that it goes to. Empty if there is none.
+    pub out: Vec<Option<Claim>>,
 }
 
 impl Input {
@@ -31,6 +41,7 @@ impl Input {
         match self {
             Self::Copied(tensor) => tensor.view().shape,
             Self::Borrowed(array, _) => array.shape(),
+            Self::Claimed(claim) => &claim.buffer().shape,
         }
     }
 
@@ -52,6 +63,7 @@ impl Input {
         Ok(match self {
             Self::Copied(tensor) => tensor.view(),
             Self::Borrowed(array, dtype) => array.as_packed(*dtype).expect("checked above"),
+            Self::Claimed(claim) => claim.buffer().view(),
         })
     }
 }
@@ -59,7 +71,7 @@ impl Input {
 pub struct Request {
     pub promise: Promise<Tensors>,
     /// Dropped once no run needs them.
-    pub(super) inputs: Mutex<Inputs>,
+    pub(super) operands: Mutex<Operands>,
     /// In all the inputs.
     pub(super) elements: usize,
     pub(super) queue: &'static Queue,
@@ -91,13 +103,15 @@ impl Request {
         if self.promise.signal().is_settled() {
             return false;
         }
-        // A worker that is copying some rows holds the lock.
-        if let Some(mut inputs) =
-            self.queue.withdraw(self).then(|| self.inputs.try_lock()).flatten()
-        {
-            inputs.clear();
-        }
+        let was_queued = self.queue.withdraw(self);
+        let release =
+            || was_queued.then(|| self.operands.try_lock().map(|mut it| std::mem::take(&mut *it)));
+        release();
         let (first, listeners) = self.post(Err(error));
+        // A worker that was copying some of its rows may have missed that it has ended.
+        if self.is_split() {
+            release();
+        }
         listeners.iter().for_each(|listener| listener.wake());
         first
     }
@@ -109,7 +123,7 @@ impl Request {
             if request.is_split() && outcome.is_err() {
                 request.queue.withdraw(&request);
             }
-            request.inputs.lock().clear();
+            request.take_operands();
             listeners.extend(request.post(outcome).1);
         }
         listeners.iter().for_each(|listener| listener.wake());
@@ -136,8 +150,8 @@ impl Request {
         (*written == self.rows()).then(|| Ok(std::mem::take(outputs)))
     }
 
-    pub(super) fn take_inputs(&self) -> Inputs {
-        std::mem::take(&mut self.inputs.lock())
+    pub(super) fn take_operands(&self) -> Operands {
+        std::mem::take(&mut self.operands.lock())
     }
 
     pub(super) fn is_over(&self, now: Instant) -> bool {

@@ -7,10 +7,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::line::{Piece, Pieces};
 use super::pace::Run;
-use super::{Input, Request};
+use super::{Input, Operands, Request};
 use crate::backends::Load;
 use crate::error::{Error, Result, contain_panic};
-use crate::plan::{Extent, Lack, Merged, Plan, Shapes};
+use crate::plan::{Extent, Lack, Merged, Plan, Shapes, deliver};
 use crate::tensor::{TensorRef, Tensors, bytes_copied};
 
 /// For each piece, its request's outcome, unless other pieces of that are still to run.
@@ -91,13 +91,25 @@ impl<'a> Runner<'a> {
     }
 
     fn run_whole(&mut self, request: &Request) -> Result<Option<Outcomes>> {
-        let mut inputs = request.take_inputs();
-        let load = Load { variables: request.variables.as_deref(), ..self.load };
-        let outputs = self.execute(&pack(self.plan, &mut inputs)?, load)?;
-        if outputs.is_none() {
-            *request.inputs.lock() = inputs;
+        let mut operands = request.take_operands();
+        let out: Vec<_> =
+            operands.out.iter().map(|it| Some(it.as_ref()?.buffer().clone())).collect();
+        let load = Load { variables: request.variables.as_deref(), out: &out, ..self.load };
+        let outputs = self.execute(&pack(self.plan, &mut operands.inputs)?, load)?;
+        let Some(outputs) = outputs else {
+            *request.operands.lock() = operands;
+            return Ok(None);
+        };
+        Ok(Some(smallvec![Some(self.deliver(outputs, &operands))]))
+    }
+
+    fn deliver(&self, mut outputs: Tensors, operands: &Operands) -> Result<Tensors> {
+        for ((claim, output), spec) in
+            operands.out.iter().zip(&mut outputs).zip(self.plan.outputs())
+        {
+            claim.iter().try_for_each(|claim| deliver(spec, output, claim.buffer()))?;
         }
-        Ok(outputs.map(|outputs| smallvec![Some(Ok(outputs))]))
+        Ok(outputs)
     }
 
     fn run_merged(&mut self, pieces: &[Piece], frame: Extent) -> Result<Option<Outcomes>> {
@@ -106,14 +118,11 @@ impl<'a> Runner<'a> {
             (Merged::new(batcher, frame), Vec::with_capacity(pieces.len()));
         for Piece { request, rows, .. } in pieces {
             // A split request may have been given up meanwhile.
-            let mut inputs = Some(request.inputs.lock())
-                .filter(|inputs| !inputs.is_empty())
+            let mut operands = Some(request.operands.lock())
+                .filter(|it| !it.inputs.is_empty())
                 .ok_or(Error::Cancelled)?;
-            starts.push(merged.push(
-                &pack(self.plan, &mut inputs)?,
-                request.extent(),
-                rows.clone(),
-            )?);
+            let inputs = pack(self.plan, &mut operands.inputs)?;
+            starts.push(merged.push(&inputs, request.extent(), rows.clone())?);
         }
         let load = Load { is_merged: pieces.len() > 1, ..self.load };
         let Some(outputs) = self.execute(&merged.finish()?, load)? else { return Ok(None) };
@@ -122,7 +131,8 @@ impl<'a> Runner<'a> {
             let write = |own: &mut Tensors| {
                 merged.hand_out(&outputs, at, (request.extent(), rows.clone()), own)
             };
-            request.collect(rows.len(), write)
+            let collected = request.collect(rows.len(), write)?;
+            Some(collected.and_then(|outputs| self.deliver(outputs, &request.operands.lock())))
         };
         Ok(Some(pieces.iter().zip(starts).map(hand_out).collect()))
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Input, Lane, Limits, Overflow, Request, Signal, Terms};
+use super::{Input, Lane, Limits, Operands, Overflow, Request, Signal, Terms};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
@@ -62,7 +62,7 @@ fn submit(
 ) -> Result<Arc<Request>> {
     let tensor = TensorRef { dtype: DType::U8, shape: &[], bytes: &[byte] }.to_tensor()?;
     lane.submit(
-        [Input::Copied(tensor)].into(),
+        Operands { inputs: [Input::Copied(tensor)].into(), out: Vec::new() },
         Terms { deadline, priority: 0, overflow, variables: None },
     )
 }

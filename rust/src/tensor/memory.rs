@@ -3,13 +3,15 @@
 use std::alloc::{Layout, alloc, dealloc};
 use std::cell::Cell;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
+use super::Region;
 use crate::error::{Error, Result};
 
 /// LiteRT refuses addresses that are less aligned.
-const ALIGNMENT: usize = 64;
+pub const ALIGNMENT: usize = 64;
 /// XNNPACK reads up to this far past the end of a tensor.
-const SLACK: usize = 64;
+pub const SLACK: usize = 64;
 /// Small blocks all have this size, so that a thread reuses an input's for an output and the other
 /// way round. Otherwise each goes back to the other thread's heap, through cold cache lines.
 const SMALLEST_BLOCK: usize = 1024;
@@ -38,6 +40,7 @@ pub struct Memory {
 enum Owner {
     Heap(NonNull<u8>, Layout),
     Foreign { _handle: Box<dyn Send + Sync> },
+    Region(Arc<Region>),
 }
 
 // SAFETY: the bytes are reached only through this value, and written only through `&mut`.
@@ -76,6 +79,15 @@ impl Memory {
     /// `handle` must keep `len` writable bytes at `start` alive, and nobody else may use them.
     pub unsafe fn adopt(start: NonNull<u8>, len: usize, handle: Box<dyn Send + Sync>) -> Self {
         Self { start, len, owner: Owner::Foreign { _handle: handle } }
+    }
+
+    /// It may be written only under a claim to write.
+    pub fn within(region: Arc<Region>) -> Self {
+        Self { start: region.start, len: region.len, owner: Owner::Region(region) }
+    }
+
+    pub fn region(&self) -> Option<&Region> {
+        if let Owner::Region(region) = &self.owner { Some(region) } else { None }
     }
 
     #[expect(clippy::len_without_is_empty, reason = "no caller treats empty memory apart")]

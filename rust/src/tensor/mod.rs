@@ -2,15 +2,19 @@
 
 mod blocks;
 mod dtype;
+#[cfg_attr(not(any(target_os = "linux", target_os = "android")), path = "no_mapping.rs")]
+mod mapping;
 mod memory;
 mod numbers;
+mod region;
 mod spec;
 mod strided;
 
 pub use blocks::Corner;
 pub use dtype::{DType, Kind};
-pub use memory::{Memory, bytes_copied, note_copy};
+pub use memory::{ALIGNMENT, Memory, SLACK, bytes_copied, note_copy};
 pub use numbers::encode;
+pub use region::{Backing, Buffer, Region, Registry};
 pub use spec::{Dim, Quantization, TensorSpec, show_shape};
 pub use strided::Strided;
 
@@ -69,6 +73,11 @@ impl Tensor {
 
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
         Self::new(self.dtype, shape, self.memory)
+    }
+
+    /// The region that it lies in, unless its memory is its own.
+    pub fn region(&self) -> Option<&Region> {
+        self.memory.region()
     }
 
     pub fn as_mut_ptr(&mut self) -> *mut u8 {

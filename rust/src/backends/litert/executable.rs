@@ -141,7 +141,7 @@ impl Tflite {
         let mut instance =
             kept_instance.map_or_else(|| self.take_instance(inputs, load).map(Box::new), Ok)?;
         *steps += 1;
-        instance.run(inputs, Some(state)).inspect(|_| *kept = Some(instance))
+        instance.run(inputs, load).inspect(|_| *kept = Some(instance))
     }
 }
 
@@ -166,7 +166,7 @@ impl Executable for Tflite {
             return self.step_hidden(inputs, load, state);
         }
         let mut instance = self.take_instance(inputs, load)?;
-        let outputs = instance.run(inputs, load.variables)?;
+        let outputs = instance.run(inputs, load)?;
         if !self.is_single_use {
             self.idle.lock().instances.push(instance);
         }

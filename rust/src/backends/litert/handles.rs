@@ -14,7 +14,7 @@ use crate::backends::stdio;
 use crate::error::{Error, FailedCall, Fault, Result};
 use crate::formats::tflite::Rewrite;
 use crate::log::{self, Level};
-use crate::tensor::{DType, Memory, byte_len};
+use crate::tensor::{ALIGNMENT, DType, Memory, Region, byte_len};
 
 /// LiteRT writes every dimension of an output, also past the eight that a layout holds.
 const SPARE_LAYOUTS: usize = 8;
@@ -173,7 +173,16 @@ impl CompiledModel {
     }
 
     pub fn buffer(&self, dtype: DType, layout: Layout, len: usize) -> Result<Buffer> {
-        let mut memory = Memory::allocate(len.max(1))?;
+        self.buffer_over(dtype, layout, Memory::allocate(len.max(1))?)
+    }
+
+    /// `None` for a region that LiteRT cannot use in place.
+    pub fn buffer_in(&self, dtype: DType, layout: Layout, region: Arc<Region>) -> Option<Buffer> {
+        let is_aligned = region.address().is_multiple_of(ALIGNMENT);
+        is_aligned.then(|| self.buffer_over(dtype, layout, Memory::within(region)).ok())?
+    }
+
+    fn buffer_over(&self, dtype: DType, layout: Layout, mut memory: Memory) -> Result<Buffer> {
         let (api, tensor_type) = (&self.model.engine.api, RankedType::new(dtype, layout));
         // SAFETY: the memory is aligned, has slack, and outlives the handle.
         let handle = unsafe {
@@ -184,13 +193,13 @@ impl CompiledModel {
         Ok(Buffer { handle, dtype, memory })
     }
 
-    pub fn run(&mut self, inputs: &[Buffer], outputs: &mut [Buffer]) -> Result<()> {
-        let raw = |buffers: &[Buffer]| -> SmallVec<[Handle; 8]> {
-            buffers.iter().map(|buffer| buffer.handle.raw).collect()
-        };
+    pub fn run(&mut self, inputs: &[&Buffer], outputs: &mut [Buffer]) -> Result<()> {
+        type Handles = SmallVec<[Handle; 8]>;
+        let inputs: Handles = inputs.iter().map(|buffer| buffer.handle.raw).collect();
         let layouts = SmallVec::from_elem(Layout::default(), outputs.len() + SPARE_LAYOUTS);
         let mut guard = OverflowGuard { model: self, outputs, layouts };
-        let (api, inputs, outputs) = (&self.model.engine.api, raw(inputs), raw(outputs));
+        let api = &self.model.engine.api;
+        let outputs: Handles = outputs.iter().map(|buffer| buffer.handle.raw).collect();
         // SAFETY: the buffers are live, and the guard sees to their sizes. It is called only
         // during a run, and each run sets its own.
         let result = unsafe {

@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::handles::{Buffer, CompiledModel, Model};
 use super::sys::Layout;
-use crate::backends::Variables;
+use crate::backends::{Load, Variables};
 use crate::error::{Error, Result};
 use crate::formats::tflite::Interface;
-use crate::tensor::{DType, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len, show_shape};
+use crate::tensor::{
+    DType, Region, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len, show_shape,
+};
 
 pub struct Instance {
     compiled: CompiledModel,
@@ -15,8 +19,8 @@ pub struct Instance {
     interface: Arc<Interface>,
     pub threads: usize,
     shapes: Vec<Shape>,
-    /// The inputs, then the variables; empty until the first run at these shapes. Inputs are
-    /// copied here because XNNPACK needs alignment and reads past their end.
+    /// The inputs, then the variables; empty until the first run at these shapes. Plain inputs
+    /// are copied here, as XNNPACK needs alignment and reads past their end.
     buffers: Vec<Buffer>,
     /// The layout that each output had last.
     outputs: Vec<Layout>,
@@ -51,16 +55,23 @@ impl Instance {
     }
 
     /// After a failure the interpreter's state is unknown, and the instance must be dropped.
-    pub fn run(&mut self, inputs: &[TensorRef], state: Option<&Variables>) -> Result<Tensors> {
+    pub fn run(&mut self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let mut capacities = Shape::from_elem(0, self.interface.outputs.len());
         loop {
-            self.write_inputs(inputs, state)?;
+            let in_place = self.write_inputs(inputs, load.variables)?;
             self.grow(&mut capacities)?;
             let mut buffers = Vec::with_capacity(capacities.len());
-            for ((dtype, layout), &capacity) in self.output_types().zip(&capacities) {
-                buffers.push(self.compiled.buffer(dtype, layout, capacity)?);
+            for (index, ((dtype, layout), &len)) in self.output_types().zip(&capacities).enumerate()
+            {
+                let region = load.buffer_for(index, dtype, len).map(|it| it.region.clone());
+                let placed =
+                    region.and_then(|region| self.compiled.buffer_in(dtype, layout, region));
+                buffers.push(placed.map_or_else(|| self.compiled.buffer(dtype, layout, len), Ok)?);
             }
-            let outcome = self.compiled.run(&self.buffers, &mut buffers);
+            let mut given: SmallVec<[&Buffer; 8]> = self.buffers.iter().collect();
+            in_place.iter().for_each(|(index, buffer)| given[*index] = buffer);
+            let outcome = self.compiled.run(&given, &mut buffers);
+            drop(given);
             // The size of an output may depend on the data. It is known once its operator has
             // run, also if the buffer then proved too small; that run is repeated.
             match self.compiled.output_layouts(capacities.len(), false) {
@@ -69,7 +80,7 @@ impl Instance {
             }
             if !self.grow(&mut capacities)? {
                 outcome?;
-                if let Some(state) = state {
+                if let Some(state) = load.variables {
                     let held = self.interface.variables.iter().zip(&self.buffers[inputs.len()..]);
                     held.for_each(|(variable, it)| {
                         state.write(variable.tensor, it.memory.as_ref())
@@ -107,14 +118,25 @@ impl Instance {
         Ok(grown)
     }
 
-    /// Also sets the variables, to a stream's or to their reset state.
-    fn write_inputs(&mut self, inputs: &[TensorRef], carried: Option<&Variables>) -> Result<()> {
+    /// Also sets the variables, to a stream's or to their reset state. Returns the inputs that are
+    /// used where they lie.
+    fn write_inputs(
+        &mut self,
+        inputs: &[TensorRef],
+        carried: Option<&Variables>,
+    ) -> Result<Vec<(usize, Buffer)>> {
         if self.buffers.is_empty() || !self.has_shapes_of(inputs) {
             self.resize(inputs).map_err(|error| unfit(inputs, &error))?;
         }
         let (given, state) = self.buffers.split_at_mut(inputs.len());
-        for (buffer, input) in given.iter_mut().zip(inputs) {
-            buffer.memory.write(0, input.bytes);
+        let mut in_place = Vec::new();
+        for (index, (buffer, input)) in given.iter_mut().zip(inputs).enumerate() {
+            let place =
+                |region| self.compiled.buffer_in(input.dtype, Layout::new(input.shape)?, region);
+            match Region::holding(input.bytes).and_then(place) {
+                Some(placed) => in_place.push((index, placed)),
+                None => buffer.memory.write(0, input.bytes),
+            }
         }
         for (buffer, variable) in state.iter_mut().zip(&self.interface.variables) {
             match carried.and_then(|carried| carried.read(variable.tensor)) {
@@ -122,7 +144,7 @@ impl Instance {
                 None => _ = buffer.memory.fill(reset_byte(&variable.spec)),
             }
         }
-        Ok(())
+        Ok(in_place)
     }
 
     fn resize(&mut self, inputs: &[TensorRef]) -> Result<()> {

@@ -13,7 +13,7 @@ use super::executable::Compiled;
 use super::handles::{Compilation, Model};
 use super::{Driver, lower, sys};
 use crate::backends::{
-    Accelerator, Binary, Compiler, Device, Executable, Part, Performance, Refusal,
+    Accelerator, Allocator, Binary, Compiler, Device, Executable, Part, Performance, Refusal,
 };
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
@@ -107,6 +107,10 @@ impl Nnapi {
 impl Accelerator for Nnapi {
     fn device(&self) -> &'static Device {
         &self.driver.device
+    }
+
+    fn allocator(&self) -> &'static dyn Allocator {
+        self.driver
     }
 
     fn target(&self) -> String {

@@ -1,15 +1,19 @@
 //! A compilation, which each concurrent request runs in a slot of its own.
 
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::handles::{Compilation, Owned, type_of};
+use super::memory::{self, Place, Preference};
 use super::{BACKEND, call, sys};
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
 use crate::formats::nnapi::{Operand, Port};
-use crate::tensor::{DType, Memory, Shape, TensorRef, TensorSpec, Tensors, byte_len};
+use crate::tensor::{
+    DType, Memory, Region, Registry, Shape, TensorRef, TensorSpec, Tensors, byte_len,
+};
 
 /// For an output whose size is known only after a run.
 const FIRST_GUESS: usize = 4096;
@@ -19,6 +23,7 @@ pub struct Compiled {
     /// Before the compilation, which must outlive them.
     #[expect(clippy::vec_box, reason = "each run moves one out and back")]
     idle: Mutex<Vec<Box<Slot>>>,
+    memories: Registry<Owned>,
     compilation: Compilation,
     run_timeout: Option<u64>,
     inputs: Vec<TensorSpec>,
@@ -26,7 +31,13 @@ pub struct Compiled {
     has_open_inputs: bool,
 }
 
-/// A reusable execution stays bound to its buffers.
+// SAFETY: the handles of its places are only passed to NNAPI.
+unsafe impl Send for Slot {}
+
+/// A caller's region that a run uses in place, by its position among the inputs and outputs.
+type InPlace = (usize, Arc<Region>, Place);
+
+/// A reusable execution stays bound to the slot's own buffers.
 struct Slot {
     execution: Option<Owned>,
     burst: Option<Owned>,
@@ -39,6 +50,9 @@ struct Buffer {
     /// `None` if it is known only in a run.
     shape: Option<Shape>,
     memory: Memory,
+    /// `None` for plain memory.
+    place: Option<Place>,
+    padding: usize,
 }
 
 impl Compiled {
@@ -46,7 +60,15 @@ impl Compiled {
         let source = &compilation.model.source;
         let (inputs, outputs) = (source.specs(&source.inputs), source.specs(&source.outputs));
         let has_open_inputs = inputs.iter().any(|spec| spec.fixed_shape().is_none());
-        Self { idle: Mutex::default(), compilation, run_timeout, inputs, outputs, has_open_inputs }
+        Self {
+            idle: Mutex::default(),
+            memories: Registry::default(),
+            compilation,
+            run_timeout,
+            inputs,
+            outputs,
+            has_open_inputs,
+        }
     }
 
     fn api(&self) -> &'static sys::Functions {
@@ -58,12 +80,32 @@ impl Compiled {
     }
 
     fn new_slot(&self) -> Result<Box<Slot>> {
-        let buffer = |port| {
-            let operand = self.operand(port);
-            let memory = Memory::allocate(operand.byte_len().unwrap_or(FIRST_GUESS))?;
-            Ok(Buffer { dtype: operand.dtype(), shape: operand.shape(), memory })
-        };
         let (api, source) = (self.api(), &self.compilation.model.source);
+        let (mut layout, mut size) = (Vec::new(), 0usize);
+        for (is_output, ports) in [(false, &source.inputs), (true, &source.outputs)] {
+            for (index, operand) in (0..).zip(ports.iter().map(|port| self.operand(port))) {
+                let Preference { alignment, padding } =
+                    self.compilation.preference(is_output, index);
+                let start = size.next_multiple_of(alignment);
+                size = start + operand.byte_len().unwrap_or(0).next_multiple_of(padding);
+                layout.push((operand, start, padding));
+            }
+        }
+        // All in one memory object, so that a slot takes one descriptor.
+        let arena = Region::shared(size)?;
+        let whole = memory::place(api, &self.memories, &arena);
+        let buffer = |(operand, start, padding): (&Operand, usize, usize)| {
+            let (memory, place) = match operand.byte_len().filter(|&len| len > 0) {
+                Some(len) => (
+                    // SAFETY: this part of the arena is the buffer's alone.
+                    unsafe { Memory::adopt(arena.start.add(start), len, Box::new(arena.clone())) },
+                    whole.map(|it| Place { offset: start, room: it.room - start, ..it }),
+                ),
+                None => (Memory::allocate(operand.byte_len().unwrap_or(FIRST_GUESS))?, None),
+            };
+            Ok(Buffer { dtype: operand.dtype(), shape: operand.shape(), memory, place, padding })
+        };
+        let mut inputs: Vec<Buffer> = layout.into_iter().map(buffer).collect::<Result<_>>()?;
         // SAFETY: the compilation outlives its slots. Without a burst, runs are only slower.
         let burst = unsafe {
             Owned::create(api.Burst_free, |made| {
@@ -73,8 +115,8 @@ impl Compiled {
         Ok(Box::new(Slot {
             execution: None,
             burst: burst.ok(),
-            inputs: source.inputs.iter().map(buffer).collect::<Result<_>>()?,
-            outputs: source.outputs.iter().map(buffer).collect::<Result<_>>()?,
+            outputs: inputs.split_off(source.inputs.len()),
+            inputs,
         }))
     }
 
@@ -82,7 +124,7 @@ impl Compiled {
         self.api().Execution_setReusable.is_some() && !self.has_open_inputs
     }
 
-    fn bind(&self, slot: &mut Slot, inputs: &[TensorRef]) -> Result<Owned> {
+    fn bind(&self, slot: &mut Slot, inputs: &[TensorRef], in_place: &[InPlace]) -> Result<Owned> {
         let (api, ports) = (self.api(), &self.compilation.model.source.inputs);
         // SAFETY: the slot frees the execution before it frees or replaces a buffer.
         unsafe {
@@ -95,27 +137,39 @@ impl Compiled {
             if let Some(nanoseconds) = self.run_timeout {
                 call!(api, later Execution_setTimeout(execution.raw, nanoseconds))?;
             }
-            for (index, Buffer { shape, memory, .. }) in slot.inputs.iter_mut().enumerate() {
-                let dims: Vec<u32> = inputs[index].shape.iter().map(|&size| size as u32).collect();
-                let filled = type_of(self.operand(&ports[index]), &dims);
-                let filled = if shape.is_none() { &raw const filled } else { null() };
-                let start = if memory.len() == 0 { null_mut() } else { memory.as_mut_ptr() };
-                call!(
-                    api,
-                    Execution_setInput(execution.raw, index as i32, filled, start, memory.len())
-                )?;
-            }
-            for (index, Buffer { memory, .. }) in (0..).zip(&mut slot.outputs) {
-                call!(
-                    api,
-                    Execution_setOutput(
-                        execution.raw,
-                        index,
-                        null(),
-                        memory.as_mut_ptr(),
-                        memory.len()
-                    )
-                )?;
+            call!(api, later Execution_enableInputAndOutputPadding(execution.raw, true))?;
+            for (position, buffer) in slot.inputs.iter_mut().chain(&mut slot.outputs).enumerate() {
+                let (raw, len) = (execution.raw, buffer.memory.len());
+                let (is_input, index) = (
+                    position < ports.len(),
+                    position.checked_sub(ports.len()).unwrap_or(position) as i32,
+                );
+                let theirs = in_place.iter().find(|it| it.0 == position).map(|it| it.2);
+                if let Some(Place { memory, offset, room }) = theirs.or(buffer.place) {
+                    let len = len.next_multiple_of(buffer.padding).min(room);
+                    match is_input {
+                        true => call!(
+                            api,
+                            Execution_setInputFromMemory(raw, index, null(), memory, offset, len)
+                        ),
+                        false => call!(
+                            api,
+                            Execution_setOutputFromMemory(raw, index, null(), memory, offset, len)
+                        ),
+                    }?;
+                } else if is_input {
+                    let dims: Vec<u32> =
+                        inputs[position].shape.iter().map(|&size| size as u32).collect();
+                    let filled = type_of(self.operand(&ports[position]), &dims);
+                    let filled = if buffer.shape.is_none() { &raw const filled } else { null() };
+                    let start = if len == 0 { null_mut() } else { buffer.memory.as_mut_ptr() };
+                    call!(api, Execution_setInput(raw, index, filled, start, len))?;
+                } else {
+                    call!(
+                        api,
+                        Execution_setOutput(raw, index, null(), buffer.memory.as_mut_ptr(), len)
+                    )?;
+                }
             }
             Ok(execution)
         }
@@ -162,15 +216,43 @@ impl Compiled {
         Ok(has_grown)
     }
 
-    fn run(&self, slot: &mut Slot, inputs: &[TensorRef]) -> Result<Tensors> {
-        for (buffer, &input) in slot.inputs.iter_mut().zip(inputs) {
+    /// Those of the callers' regions that hold a tensor as the device does.
+    fn in_place(&self, slot: &Slot, inputs: &[TensorRef], load: Load) -> Vec<InPlace> {
+        let read = |(buffer, input): (&Buffer, &TensorRef)| {
+            Region::holding(input.bytes)
+                .filter(|_| input.dtype == buffer.dtype && buffer.shape.is_some())
+        };
+        let written = |(index, buffer): (usize, &Buffer)| {
+            let found = load.buffer_for(index, buffer.dtype, buffer.memory.len());
+            found.filter(|_| buffer.shape.is_some()).map(|found| found.region.clone())
+        };
+        let regions = slot
+            .inputs
+            .iter()
+            .zip(inputs)
+            .map(read)
+            .chain(slot.outputs.iter().enumerate().map(written));
+        let place = |(position, region): (usize, Option<Arc<Region>>)| {
+            let place = memory::place(self.api(), &self.memories, region.as_ref()?)?;
+            Some((position, region?, place))
+        };
+        regions.enumerate().filter_map(place).collect()
+    }
+
+    fn run(&self, slot: &mut Slot, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let in_place = self.in_place(slot, inputs, load);
+        let is_in_place = |position| in_place.iter().any(|it| it.0 == position);
+        for (position, (buffer, &input)) in slot.inputs.iter_mut().zip(inputs).enumerate() {
             if buffer.shape.is_none() {
                 buffer.memory = Memory::allocate(input.bytes.len())?;
             }
-            staging::convert(input, buffer.dtype, &mut buffer.memory);
+            if !is_in_place(position) {
+                staging::convert(input, buffer.dtype, &mut buffer.memory);
+            }
         }
         let execution = loop {
-            let execution = slot.execution.take().map_or_else(|| self.bind(slot, inputs), Ok)?;
+            let reused = slot.execution.take_if(|_| in_place.is_empty());
+            let execution = reused.map_or_else(|| self.bind(slot, inputs, &in_place), Ok)?;
             // SAFETY: its buffers are the slot's, which nothing else uses now.
             let computed = unsafe {
                 match &slot.burst {
@@ -189,18 +271,29 @@ impl Compiled {
             }
         };
         let mut outputs = Tensors::new();
-        for (index, Buffer { dtype, shape, memory }) in slot.outputs.iter().enumerate() {
+        for (index, Buffer { dtype, shape, memory, .. }) in slot.outputs.iter().enumerate() {
             let shape = &shape.clone().map_or_else(|| self.shape_of(&execution, index), Ok)?;
+            if let (true, Some(Some(buffer))) =
+                (is_in_place(inputs.len() + index), load.out.get(index))
+            {
+                outputs.push(buffer.tensor(shape)?);
+                continue;
+            }
             let bytes = memory.as_ref().get(..byte_len(*dtype, shape)?);
             let bytes = bytes.ok_or_else(|| {
                 Error::device(BACKEND, "the driver reports more output than it had room for")
             })?;
-            outputs.push(staging::converted(
+            outputs.push(staging::output(
                 TensorRef { dtype: *dtype, shape, bytes },
                 self.outputs[index].dtype,
+                index,
+                load,
             )?);
         }
-        slot.execution = self.is_reusable().then_some(execution);
+        // A caller's memory object must not outlive its region in an execution.
+        if self.is_reusable() && in_place.is_empty() {
+            slot.execution = Some(execution);
+        }
         Ok(outputs)
     }
 }
@@ -219,9 +312,9 @@ impl Executable for Compiled {
     }
 
     /// A slot whose run failed is freed, as its execution or burst may be spent.
-    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Tensors> {
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let idle = self.idle.lock().pop();
         let mut slot = idle.map_or_else(|| self.new_slot(), Ok)?;
-        self.run(&mut slot, inputs).inspect(|_| self.idle.lock().push(slot))
+        self.run(&mut slot, inputs, load).inspect(|_| self.idle.lock().push(slot))
     }
 }

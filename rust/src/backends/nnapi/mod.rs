@@ -5,6 +5,7 @@ mod driver;
 mod executable;
 mod handles;
 mod lower;
+mod memory;
 mod operations;
 mod sys;
 mod writer;

@@ -77,12 +77,16 @@ functions! {
     Compilation_setPreference(Handle, i32) -> Status;
     Compilation_setCaching(Handle, *const c_char, *const u8) -> Status;
     Compilation_finish(Handle) -> Status;
+    Memory_createFromFd(usize, c_int, c_int, usize, *mut Handle) -> Status;
+    Memory_free(Handle);
     Burst_create(Handle, *mut Handle) -> Status;
     Burst_free(Handle);
     Execution_create(Handle, *mut Handle) -> Status;
     Execution_free(Handle);
     Execution_setInput(Handle, i32, *const OperandType, *const u8, usize) -> Status;
     Execution_setOutput(Handle, i32, *const OperandType, *mut u8, usize) -> Status;
+    Execution_setInputFromMemory(Handle, i32, *const OperandType, Handle, usize, usize) -> Status;
+    Execution_setOutputFromMemory(Handle, i32, *const OperandType, Handle, usize, usize) -> Status;
     Execution_compute(Handle) -> Status;
     Execution_burstCompute(Handle, Handle) -> Status;
     Execution_getOutputOperandRank(Handle, i32, *mut u32) -> Status;
@@ -92,6 +96,11 @@ functions! {
     Compilation_setTimeout(Handle, u64);
     Execution_setTimeout(Handle, u64);
     Execution_setReusable(Handle, bool);
+    Execution_enableInputAndOutputPadding(Handle, bool);
+    Compilation_getPreferredMemoryAlignmentForInput(Handle, u32, *mut u32);
+    Compilation_getPreferredMemoryAlignmentForOutput(Handle, u32, *mut u32);
+    Compilation_getPreferredMemoryPaddingForInput(Handle, u32, *mut u32);
+    Compilation_getPreferredMemoryPaddingForOutput(Handle, u32, *mut u32);
 }
 
 #[cfg(test)]

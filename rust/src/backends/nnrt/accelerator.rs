@@ -15,7 +15,7 @@ use super::compiler::Compiler;
 use super::executable::Compiled;
 use super::model::Model;
 use super::{Driver, sys};
-use crate::backends::{self, Accelerator, Binary, Device, Executable, Performance};
+use crate::backends::{self, Accelerator, Allocator, Binary, Device, Executable, Performance};
 use crate::error::{Error, Result};
 use crate::graph::passes::Arithmetic;
 
@@ -85,6 +85,10 @@ impl Nnrt {
 impl Accelerator for Nnrt {
     fn device(&self) -> &'static Device {
         &self.driver.device
+    }
+
+    fn allocator(&self) -> &'static dyn Allocator {
+        self.driver
     }
 
     fn target(&self) -> String {

@@ -1,9 +1,10 @@
 //! A compilation with its one executor. Executors of a compilation share their descriptors, so a
 //! second one could not run beside it.
 
-use std::ptr::NonNull;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::compilation::Compilation;
 use super::handles::{Owned, own, set_shape, shape_of};
@@ -12,13 +13,14 @@ use super::sys::{Functions, Handle};
 use super::{BACKEND, Driver, call, codes};
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
-use crate::tensor::{DType, Memory, Shape, TensorRef, TensorSpec, Tensors, byte_len, show_shape};
+use crate::tensor::{
+    DType, Memory, Region, Registry, Shape, TensorRef, TensorSpec, Tensors, byte_len, show_shape,
+};
 
 /// Fields are declared in the order in which they are freed.
 pub struct Compiled {
     /// The inputs and then the outputs. Whoever holds the lock may run.
     tensors: Mutex<Vec<DeviceTensor>>,
-    handles: Vec<Handle>,
     executor: Owned,
     _compilation: Compilation,
     driver: &'static Driver,
@@ -38,6 +40,8 @@ struct DeviceTensor {
     memory: Memory,
     handle: Handle,
     descriptor: Handle,
+    /// Tensors like it, over callers' regions.
+    others: Registry<Owned>,
 }
 
 impl DeviceTensor {
@@ -58,10 +62,7 @@ impl DeviceTensor {
             }
             set_shape(api, descriptor.raw, &shape)?;
             let tensor = own!(api, Tensor_Create(driver.number, descriptor.raw), Tensor_Destroy)?;
-            let (handle, start) =
-                (tensor.raw, NonNull::new((api.Tensor_GetDataBuffer)(tensor.raw)));
-            let start =
-                start.ok_or_else(|| Error::device(BACKEND, "nnrt: a tensor has no memory"))?;
+            let (handle, start) = (tensor.raw, driver.data_of(tensor.raw)?);
             let memory = Memory::adopt(start, byte_len(dtype, &shape)?, Box::new(tensor));
             Ok(Self {
                 dtype,
@@ -69,20 +70,33 @@ impl DeviceTensor {
                 memory,
                 handle,
                 descriptor: (api.Tensor_GetTensorDesc)(handle),
+                others: Registry::default(),
             })
         }
     }
 
-    /// A run writes the shape that it gave into the descriptor.
-    fn check_shape(&self, api: &Functions, name: &str) -> Result<()> {
-        // SAFETY: the descriptor is the tensor's, and no run is under way.
-        let theirs = unsafe { shape_of(api, self.descriptor) }?;
+    fn handle_over(&self, driver: &Driver, region: &Region) -> Option<Handle> {
+        // SAFETY: the registry destroys the tensor before the region goes.
+        let create = || unsafe { driver.tensor_over(region, self.descriptor) };
+        self.others.with(region, create, |tensor| tensor.raw)
+    }
+
+    /// A run writes the shape that it gave into the descriptor of the tensor that it `used`.
+    fn check_shape(&self, api: &Functions, used: Handle, name: &str) -> Result<()> {
+        // SAFETY: the tensor is live, and no run is under way.
+        let descriptor = if used == self.handle {
+            self.descriptor
+        } else {
+            unsafe { (api.Tensor_GetTensorDesc)(used) }
+        };
+        // SAFETY: as above.
+        let theirs = unsafe { shape_of(api, descriptor) }?;
         if is_same(theirs, &self.shape) {
             return Ok(());
         }
         let (theirs, ours) = (show_shape(theirs), show_shape(&self.shape));
         // SAFETY: as above. The next run would otherwise fail too.
-        unsafe { set_shape(api, self.descriptor, &self.shape) }?;
+        unsafe { set_shape(api, descriptor, &self.shape) }?;
         Err(Error::device(
             BACKEND,
             format!("nnrt: the device gives {name:?} the shape {theirs}, not {ours}"),
@@ -127,10 +141,8 @@ impl Compiled {
                 })?,
             )
         };
-        let handles = tensors.iter().map(|tensor| tensor.handle).collect();
         Ok(Self {
             tensors: tensors.into(),
-            handles,
             executor,
             _compilation: compilation,
             driver,
@@ -149,12 +161,54 @@ impl Executable for Compiled {
         &self.outputs
     }
 
-    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Tensors> {
-        let (api, mut tensors) = (self.driver.api, self.tensors.lock());
-        for (tensor, &input) in tensors.iter_mut().zip(inputs) {
-            staging::convert(input, tensor.dtype, &mut tensor.memory);
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let mut tensors = self.tensors.lock();
+        let offered = |(position, tensor): (usize, &DeviceTensor)| match inputs.get(position) {
+            Some(input) => Region::holding(input.bytes).filter(|_| input.dtype == tensor.dtype),
+            None => load
+                .buffer_for(position - inputs.len(), tensor.dtype, tensor.memory.len())
+                .map(|it| it.region.clone()),
+        };
+        let mut regions: Regions = tensors.iter().enumerate().map(offered).collect();
+        let outcome = self.run(&mut tensors, inputs, &regions, load);
+        // A driver may take only its own memory, which shows only in a run.
+        let is_foreign =
+            |region: &mut Arc<Region>| region.file.is_some_and(|it| it.maker != Some(BACKEND));
+        let foreign: Regions = match outcome {
+            Ok(_) => return outcome,
+            Err(_) => regions.iter_mut().map(|region| region.take_if(is_foreign)).collect(),
+        };
+        if foreign.iter().all(Option::is_none) {
+            return outcome;
         }
-        let (reads, makes) = self.handles.split_at(self.inputs.len());
+        let outputs = self.run(&mut tensors, inputs, &regions, load)?;
+        for (tensor, region) in tensors.iter().zip(foreign) {
+            region.inspect(|region| tensor.others.refuse(region));
+        }
+        Ok(outputs)
+    }
+}
+
+/// For each input and then each output, a caller's region to use in place.
+type Regions = SmallVec<[Option<Arc<Region>>; 4]>;
+
+impl Compiled {
+    fn run(
+        &self,
+        tensors: &mut [DeviceTensor],
+        inputs: &[TensorRef],
+        regions: &Regions,
+        load: Load,
+    ) -> Result<Tensors> {
+        let (api, mut handles) = (self.driver.api, SmallVec::<[Handle; 4]>::new());
+        for (position, (tensor, region)) in tensors.iter_mut().zip(regions).enumerate() {
+            let theirs = region.as_ref().and_then(|region| tensor.handle_over(self.driver, region));
+            if let (None, Some(&input)) = (theirs, inputs.get(position)) {
+                staging::convert(input, tensor.dtype, &mut tensor.memory);
+            }
+            handles.push(theirs.unwrap_or(tensor.handle));
+        }
+        let (reads, makes) = handles.split_at(inputs.len());
         // SAFETY: the tensors are the executor's own, and nothing else uses them now.
         unsafe {
             call!(
@@ -168,18 +222,24 @@ impl Executable for Compiled {
                 )
             )
         }?;
-        let read = |(tensor, spec): (&DeviceTensor, &TensorSpec)| {
-            let DeviceTensor { dtype, shape, memory, .. } = tensor;
-            staging::converted(
-                TensorRef { dtype: *dtype, shape, bytes: memory.as_ref() },
-                spec.dtype,
-            )
-        };
-        let made = || tensors[reads.len()..].iter().zip(&self.outputs);
+        let made = || tensors[reads.len()..].iter().zip(makes).zip(&self.outputs);
         // Each is checked, as that also mends it.
         made()
-            .map(|(tensor, spec)| tensor.check_shape(api, &spec.name))
+            .map(|((tensor, &used), spec)| tensor.check_shape(api, used, &spec.name))
             .fold(Ok(()), Result::and)?;
-        made().map(read).collect()
+        let read =
+            |(index, ((tensor, &used), spec)): (usize, ((&DeviceTensor, &Handle), &TensorSpec))| {
+                let DeviceTensor { dtype, shape, memory, .. } = tensor;
+                match load.out.get(index) {
+                    Some(Some(buffer)) if used != tensor.handle => buffer.tensor(shape),
+                    _ => staging::output(
+                        TensorRef { dtype: *dtype, shape, bytes: memory.as_ref() },
+                        spec.dtype,
+                        index,
+                        load,
+                    ),
+                }
+            };
+        made().enumerate().map(read).collect()
     }
 }

@@ -11,6 +11,7 @@ mod driver;
 mod executable;
 mod handles;
 mod lower;
+mod memory;
 mod model;
 mod operations;
 mod sys;

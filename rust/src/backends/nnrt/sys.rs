@@ -86,6 +86,9 @@ functions! {
     Executor_CreateOutputTensorDesc(Handle, usize) -> Handle;
     Executor_RunSync(Handle, *const Handle, usize, *const Handle, usize) -> Status;
     Tensor_Create(usize, Handle) -> Handle;
+    Tensor_CreateWithSize(usize, Handle, usize) -> Handle;
+    Tensor_CreateWithFd(usize, Handle, c_int, usize, usize) -> Handle;
+    Tensor_GetFd(Handle, *mut c_int) -> Status;
     Tensor_Destroy(*mut Handle) -> Status;
     Tensor_GetTensorDesc(Handle) -> Handle;
     Tensor_GetDataBuffer(Handle) -> *mut u8;

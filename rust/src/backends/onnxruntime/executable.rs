@@ -77,7 +77,29 @@ impl Executable for Onnx {
         &self.outputs.specs
     }
 
+    /// If a buffer is at fault, the run without it shows how.
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        match self.run(inputs, load) {
+            Err(_) if !load.out.is_empty() => self.run(inputs, Load { out: &[], ..load }),
+            outcome => outcome,
+        }
+    }
+
+    fn rest(&self) {
+        if self.uses_shared_pool {
+            self.engine.rest();
+        }
+    }
+}
+
+impl Onnx {
+    /// The engine would leave unwritten the buffer of an output that is an input, or listed twice.
+    fn is_computed(&self, output: usize) -> bool {
+        let all = self.inputs.specs.iter().chain(&self.outputs.specs);
+        all.filter(|spec| spec.name == self.outputs.specs[output].name).count() == 1
+    }
+
+    fn run(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         assert_eq!(inputs.len(), self.inputs.pointers.len());
         let _share = self.uses_shared_pool.then(|| self.engine.share_cores(load));
         let (api, session) = (self.session.api, &self.session);
@@ -89,6 +111,18 @@ impl Executable for Onnx {
         let raw_feeds: SmallVec<[*const OrtValue; 4]> =
             feeds.iter().map(|feed| feed.raw().cast_const()).collect();
         let mut fetched = SmallVec::<[_; 4]>::from_elem(null_mut(), self.outputs.pointers.len());
+        let mut placed = Vec::new();
+        for (index, buffer) in load.out.iter().enumerate() {
+            if let Some(buffer) =
+                buffer.as_ref().filter(|it| it.byte_len() > 0 && self.is_computed(index))
+            {
+                let tensor = buffer.tensor(&buffer.shape)?;
+                // SAFETY: the value is dropped before this function returns.
+                let value = unsafe { session.wrap(&tensor.view()) }?;
+                fetched[index] = value.raw();
+                placed.push((index, value, tensor));
+            }
+        }
         // SAFETY: each array has the length given with it.
         unsafe {
             call!(
@@ -111,23 +145,21 @@ impl Executable for Onnx {
                 false => error,
             }
         })?;
-        // SAFETY: a successful run gives a new value for each output.
-        let own = |value| unsafe { Owned::new(value, api.0.ReleaseValue) };
-        let fetched: SmallVec<[_; 4]> = fetched.into_iter().map(own).collect();
+        let mut placed = placed.into_iter().peekable();
+        let own = |(index, value)| match placed.next_if(|(other, ..)| *other == index) {
+            Some((_, value, tensor)) => (value, Some(tensor)),
+            // SAFETY: a successful run gives a new value for each other output.
+            None => (unsafe { Owned::new(value, api.0.ReleaseValue) }, None),
+        };
+        let fetched: SmallVec<[_; 2]> = fetched.into_iter().enumerate().map(own).collect();
         let mut outputs = Tensors::with_capacity(fetched.len());
-        for value in fetched {
-            let tensor = session.unwrap(value, |address| {
+        for (value, placed) in fetched {
+            let is_in_use = |address| {
                 let mut others = inputs.iter().copied().chain(outputs.iter().map(Tensor::view));
                 others.any(|other| other.bytes.as_ptr_range().contains(&address))
-            })?;
-            outputs.push(tensor);
+            };
+            outputs.push(placed.map_or_else(|| session.unwrap(value, is_in_use), Ok)?);
         }
         Ok(outputs)
-    }
-
-    fn rest(&self) {
-        if self.uses_shared_pool {
-            self.engine.rest();
-        }
     }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::compiler::Compiler;
 use super::{Context, Driver, Graph, Libraries, Unit, Vote};
-use crate::backends::{self, Accelerator, Binary, Device, Executable, Performance};
+use crate::backends::{self, Accelerator, Allocator, Binary, Device, Executable, Performance};
 use crate::error::Result;
 use crate::graph::passes::Arithmetic;
 
@@ -43,6 +43,10 @@ impl Qnn {
 impl Accelerator for Qnn {
     fn device(&self) -> &'static Device {
         &self.driver.device
+    }
+
+    fn allocator(&self) -> &'static dyn Allocator {
+        self.driver
     }
 
     fn target(&self) -> String {

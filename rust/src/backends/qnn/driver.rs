@@ -5,6 +5,7 @@ use std::fmt;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
+use super::memory::Sharing;
 use super::sys::{self, Handle};
 use super::{BACKEND, Libraries, Unit, call, names, providers};
 use crate::backends::library::{Library, Started, c_slice, c_text};
@@ -28,6 +29,7 @@ pub struct Driver {
     /// Whether it can both compile and load graphs that share their weights.
     pub shares_weights: bool,
     chip: Chip,
+    pub(super) sharing: Option<Sharing>,
     pub device: Device,
 }
 
@@ -58,7 +60,9 @@ impl Driver {
         }
         STARTED.get_or_start(BACKEND, location, |library| {
             STARTED_IN.get_or_init(process::generation);
-            stdio::capture(BACKEND, || Self::start(library, libraries, unit))
+            let started = stdio::capture(BACKEND, || Self::start(library, libraries, unit))?;
+            let sharing = (unit == Unit::Htp).then(|| Sharing::open(&libraries.fast_rpc));
+            Ok(Self { sharing: sharing.flatten(), ..started })
         })
     }
 
@@ -128,7 +132,17 @@ impl Driver {
             version: unsafe { c_text(build_id) },
         };
         let shares_weights = unit == Unit::Htp && !is_emulator && *core_version >= sys::SHARING_API;
-        Ok(Self { api, logger, backend, device_handle, is_emulator, shares_weights, chip, device })
+        Ok(Self {
+            api,
+            logger,
+            backend,
+            device_handle,
+            is_emulator,
+            shares_weights,
+            chip,
+            sharing: None,
+            device,
+        })
     }
 }
 

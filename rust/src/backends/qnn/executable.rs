@@ -8,7 +8,7 @@ use super::sys::{self, Handle};
 use super::{Context, call};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Memory, Tensor, TensorRef, TensorSpec, Tensors, show_shape};
+use crate::tensor::{Region, Tensor, TensorRef, TensorSpec, Tensors, show_shape};
 
 pub struct Graph {
     context: Arc<Context>,
@@ -42,6 +42,14 @@ impl Graph {
         let (input_specs, output_specs) = (specs(&inputs), specs(&outputs));
         Ok(Self { context: context.clone(), handle, inputs, outputs, input_specs, output_specs })
     }
+
+    /// The caller holds any region that the bytes lie in, and so its registration.
+    fn bind(&self, info: &TensorInfo, bytes: &[u8]) -> sys::Tensor {
+        match Region::holding(bytes).and_then(|region| self.context.memory_handle(&region, info)) {
+            Some(handle) => sys::Tensor::with_handle(info.bind(null_mut()), handle),
+            None => info.bind(bytes.as_ptr().cast_mut()),
+        }
+    }
 }
 
 impl Executable for Graph {
@@ -53,7 +61,7 @@ impl Executable for Graph {
         &self.output_specs
     }
 
-    fn execute(&self, inputs: &[TensorRef], _: Load) -> Result<Tensors> {
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let mut feeds = Vec::with_capacity(inputs.len());
         for (info, input) in self.inputs.iter().zip(inputs) {
             // The driver ignores the size that it is given, and this may be another stage's output.
@@ -65,18 +73,19 @@ impl Executable for Graph {
                     info.spec.dtype, input.dtype
                 )));
             }
-            feeds.push(info.bind(input.bytes.as_ptr().cast_mut()));
+            feeds.push(self.bind(info, input.bytes));
         }
-        let allocate = |info: &TensorInfo| {
-            Tensor::new(info.spec.dtype, &info.shape, Memory::allocate(info.byte_len)?)
+        let place = |(index, info): (usize, &TensorInfo)| match load.buffer_for(
+            index,
+            info.spec.dtype,
+            info.byte_len,
+        ) {
+            Some(buffer) => buffer.tensor(&info.shape),
+            None => Tensor::blank(info.spec.dtype, &info.shape),
         };
-        let mut outputs: Tensors = self.outputs.iter().map(allocate).collect::<Result<_>>()?;
-        let mut fetches: Vec<sys::Tensor> = self
-            .outputs
-            .iter()
-            .zip(&mut outputs)
-            .map(|(info, output)| info.bind(output.as_mut_ptr()))
-            .collect();
+        let outputs: Tensors = self.outputs.iter().enumerate().map(place).collect::<Result<_>>()?;
+        let bind = |(info, output): (_, &Tensor)| self.bind(info, output.view().bytes);
+        let mut fetches: Vec<sys::Tensor> = self.outputs.iter().zip(&outputs).map(bind).collect();
         // SAFETY: every buffer has the size of its tensor, and outlives this blocking call.
         unsafe {
             call!(

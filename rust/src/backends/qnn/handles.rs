@@ -9,10 +9,12 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::binary::{BinaryInfo, System};
 use super::emulator::{Claim, EmulatedChip, turn};
+use super::memory::Registration;
 use super::sys::Handle;
 use super::{Driver, Libraries, Unit, call};
 use crate::error::{Error, Result};
 use crate::formats::qnn::find_build_id;
+use crate::tensor::Registry;
 
 /// Statuses that speak of the device rather than of the binary: memory, system, communication.
 const DEVICE_TROUBLE: [i64; 5] = [1002, 1003, 1007, 1010, 1011];
@@ -21,6 +23,7 @@ pub struct Context {
     pub driver: &'static Driver,
     pub(super) handle: Handle,
     pub(super) info: BinaryInfo,
+    pub(super) registrations: Registry<Registration>,
     /// Released after the handle, as fields drop after `drop`.
     _emulation: (Option<EmulatedChip>, Option<Arc<Claim>>),
 }
@@ -107,7 +110,13 @@ impl Context {
             )
         };
         match created {
-            Ok(()) => Ok(Self { driver, handle, info, _emulation: (chip, claim) }),
+            Ok(()) => Ok(Self {
+                driver,
+                handle,
+                info,
+                registrations: Registry::default(),
+                _emulation: (chip, claim),
+            }),
             Err(error) if error.code().is_some_and(|code| DEVICE_TROUBLE.contains(&code)) => {
                 Err(error)
             }
@@ -127,6 +136,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.registrations.clear();
         // SAFETY: every graph holds its context, so none is running. A failure is in the log.
         unsafe { call!(self.driver.api, contextFree(self.handle, null_mut())) }.ok();
     }

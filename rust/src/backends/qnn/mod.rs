@@ -9,6 +9,7 @@ mod emulator;
 mod executable;
 mod handles;
 mod lower;
+mod memory;
 mod names;
 mod operators;
 mod power;
@@ -53,6 +54,7 @@ pub struct Libraries {
     pub gpu: Location,
     pub cpu: Location,
     pub system: Location,
+    pub fast_rpc: Location,
     /// On any other host than Arm, the HTP library is an emulator.
     pub on_arm: bool,
     /// Where the DSP looks for its skeleton files, and which were found.

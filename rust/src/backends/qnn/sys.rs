@@ -33,6 +33,9 @@ pub const CORNER_SVS: u32 = 0x40;
 pub const CORNER_NOMINAL_PLUS: u32 = 0x70;
 pub const CORNER_TURBO: u32 = 0x80;
 pub const CORNER_MAX: u32 = 0xa0;
+pub const MEMORY_HANDLE: u32 = 1;
+pub const CUSTOM_MEMORY: u32 = 2;
+pub const SHARED_BUFFER: u32 = 1;
 pub const NOT_SUPPORTED: i64 = 1000;
 /// The subsystem restarted, or cannot be reached any more.
 pub const DEVICE_LOST: [i64; 2] = [1007, 1011];
@@ -102,7 +105,10 @@ pub struct Functions {
     pub logCreate: Option<unsafe extern "C" fn(LogCallback, u32, *mut Handle) -> Status>,
     _26: Slot,
     pub logFree: Option<unsafe extern "C" fn(Handle) -> Status>,
-    _28: [Slot; 9],
+    _28: [Slot; 7],
+    pub memRegister:
+        Option<unsafe extern "C" fn(Handle, *const MemoryDescriptor, u32, *mut Handle) -> Status>,
+    pub memDeRegister: Option<unsafe extern "C" fn(*const Handle, u32) -> Status>,
     pub deviceGetPlatformInfo:
         Option<unsafe extern "C" fn(Handle, *mut *const PlatformInfo) -> Status>,
     pub deviceFreePlatformInfo: Option<unsafe extern "C" fn(Handle, *const PlatformInfo) -> Status>,
@@ -175,6 +181,43 @@ pub struct PowerConfig {
     /// The least, wanted and greatest voltage corner.
     pub bus: [u32; 4],
     pub core: [u32; 4],
+}
+
+#[repr(C)]
+pub struct MemoryDescriptor {
+    pub rank: u32,
+    pub dimensions: *const u32,
+    pub shape_config: *const c_char,
+    pub data_type: u32,
+    pub memory_type: u32,
+    /// The second word belongs to other kinds of memory.
+    pub custom: [*const HtpMemory; 2],
+}
+
+#[repr(C)]
+pub struct HtpMemory {
+    pub kind: u32,
+    /// Of the whole file.
+    pub size: u64,
+    pub fd: i32,
+    pub offset: u64,
+}
+
+/// `libcdsprpc`.
+#[cfg_attr(test, expect(dead_code, reason = "no header's functions are listed to test against"))]
+pub mod rpc {
+    use std::ffi::c_int;
+
+    pub const SYSTEM_HEAP: c_int = 25;
+    pub const CACHED: u32 = 1;
+
+    crate::backends::library::functions! {
+        "";
+        rpcmem_alloc(c_int, u32, c_int) -> *mut u8;
+        rpcmem_free(*mut u8);
+        rpcmem_to_fd(*mut u8) -> c_int;
+        remote_register_buf(*mut u8, c_int, c_int);
+    }
 }
 
 pub type OpConfig = Versioned<Operation>;
@@ -312,13 +355,19 @@ pub struct Tensor {
     pub quantization: QuantizeParams,
     pub rank: u32,
     pub dimensions: *const u32,
-    /// 0 for a client buffer.
+    /// 0 for a client buffer. With `MEMORY_HANDLE`, `data` is the handle.
     pub memory_type: u32,
     pub data: *mut u8,
     pub data_size: u32,
     /// From version 2 on: null, or a flag for each dimension.
     pub dynamic_dimensions: *const u8,
     _sparsity: [u32; 4],
+}
+
+impl Tensor {
+    pub fn with_handle(self, handle: Handle) -> Self {
+        Self { memory_type: MEMORY_HANDLE, data: handle.cast(), data_size: 0, ..self }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -71,7 +71,13 @@ fn structs_match_the_headers() {
         id = "contextId", scaling = "setDcvsEnable", mode = "powerMode",
         sleep_latency = "setSleepLatency", sleep_disabled = "setSleepDisable",
         bus = "setBusParams", core = "setCoreParams");
+    same_layout!(abi, MemoryDescriptor, "Qnn_MemDescriptor_t" + 0;
+        data_type = "dataType", memory_type = "memType", custom = "customInfo");
+    same_layout!(abi, HtpMemory, "QnnMemHtp_Descriptor_t" + 0; size = "size", fd = "sharedBufferConfig");
+    same_layout!(abi, HtpMemory, "QnnHtpMem_SharedBufferConfig_t" + 16; offset = "offset");
     for (name, size) in [
+        ("Qnn_MemDescriptor_t", size_of::<MemoryDescriptor>()),
+        ("QnnMemHtp_Descriptor_t", size_of::<HtpMemory>()),
         ("Qnn_OpConfig_t", size_of::<OpConfig>()),
         ("Qnn_Param_t", size_of::<Parameter>()),
         ("QnnHtpContext_CustomConfig_t", size_of::<HtpContextConfig>()),
@@ -97,7 +103,8 @@ fn function_slots_match_the_headers() {
         contextCreateFromBinary, contextFree, graphRetrieve, graphExecute, logCreate, logFree,
         deviceGetPlatformInfo, deviceFreePlatformInfo, deviceCreate, deviceFree,
         deviceGetInfrastructure, backendValidateOpConfig, contextCreate, contextGetBinarySize,
-        contextGetBinary, graphCreate, graphAddNode, graphFinalize, tensorCreateGraphTensor);
+        contextGetBinary, graphCreate, graphAddNode, graphFinalize, tensorCreateGraphTensor,
+        memRegister, memDeRegister);
     same_slots!(SystemFunctions, "QnnSystemInterface"; systemContextCreate,
         systemContextGetBinaryInfo, systemContextFree);
 }

@@ -133,7 +133,8 @@ impl Batcher {
     /// What callers may pass: any number of rows, also to a model that has a fixed number.
     pub fn signature(&self) -> Signature {
         let mut signature = self.declared.clone();
-        for (spec, role) in signature.inputs.iter_mut().zip(&self.axes.inputs) {
+        let specs = signature.inputs.iter_mut().chain(&mut signature.outputs);
+        for (spec, role) in specs.zip(self.axes.inputs.iter().chain(&self.axes.outputs)) {
             if let (Some(dims), Some(axis), Some(_)) =
                 (&mut spec.shape, role.batch(), self.axes.fixed_rows())
             {

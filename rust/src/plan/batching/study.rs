@@ -170,7 +170,7 @@ impl<'a> Study<'a> {
         let mut places = Places::new();
         for NamedAxis { name, axis } in named {
             let axis = *axis as usize;
-            let all = self.inputs.iter().chain(self.plan.executable.outputs()).enumerate();
+            let all = self.inputs.iter().chain(self.plan.outputs()).enumerate();
             let has_it = |(_, spec): &(usize, &TensorSpec)| {
                 spec.name == *name && spec.shape.as_ref().is_none_or(|dims| axis < dims.len())
             };
@@ -204,7 +204,7 @@ impl<'a> Study<'a> {
         };
         let mut axes = Axes {
             inputs: choice.iter().enumerate().map(role).collect(),
-            outputs: vec![Role::default(); self.plan.executable.outputs().len()],
+            outputs: vec![Role::default(); self.plan.outputs().len()],
             lengths: lengths.len() as u32,
             only_rows: fixed_rows.map(|rows| rows as u32),
             key: String::new(),
@@ -265,7 +265,7 @@ impl<'a> Study<'a> {
     fn set_declared_axes(&self, axes: &mut Axes) -> Refusable<()> {
         let named = self.plan.options.batching.iter().flat_map(|batching| &batching.axes);
         let rows = axes.fixed_rows();
-        for (role, spec) in axes.outputs.iter_mut().zip(self.plan.executable.outputs()) {
+        for (role, spec) in axes.outputs.iter_mut().zip(self.plan.outputs()) {
             let given = named.clone().find(|it| it.name == spec.name).map(|it| it.axis);
             let position = |dims: &Vec<Dim>| {
                 let fixed = dims.iter().position(|dim| dim.size() == rows);

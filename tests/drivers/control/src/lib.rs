@@ -7,9 +7,11 @@
 //! | `error.F` | Calls return this code instead |
 //! | `calls.F`, `inside.F`, `peak.F` | Calls in all, now, and the most at once |
 //! | `busy_us.F` | The time that calls have taken, without holds |
+//! | `input.N`, `output.N` | Where the last run had that tensor: the inode of its file, or its address |
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -35,6 +37,10 @@ impl Numbers {
 
 pub fn numbers() -> MutexGuard<'static, Numbers> {
     NUMBERS.lock().unwrap()
+}
+
+pub fn file_of(fd: i32) -> i64 {
+    std::fs::metadata(format!("/proc/self/fd/{fd}")).map_or(0, |file| file.ino() as i64)
 }
 
 pub fn intercept<T>(function: &str, forward: impl FnOnce() -> T, fail: impl FnOnce(i64) -> T) -> T {

@@ -86,6 +86,11 @@ fn unfinished(handle: Handle) -> Outcome<Arc<Compilation>> {
     ensure(compilation.finished.get().is_none(), BAD_STATE).map(|()| compilation)
 }
 
+/// Android's default, for alignment and padding alike.
+unsafe fn prefer(compilation: Handle, bytes: *mut u32) -> Outcome {
+    Api::get::<Compilation>(compilation)?.compiled().and_then(|_| unsafe { Api::give(bytes, 64) })
+}
+
 pub fn record(name: &str, value: i64, is_valid: bool) -> Outcome {
     ensure(is_valid, BAD_DATA).map(|()| numbers().set(name, value))
 }
@@ -121,6 +126,22 @@ export! {
         let name: String = token.map(|byte| format!("{byte:02x}")).concat();
         *Api::alone(&unfinished(compilation)?.cache_file)? = Some(PathBuf::from(&*folder).join(name));
         Ok(())
+    }
+
+    fn Compilation_getPreferredMemoryAlignmentForInput(compilation: Handle, _index: u32, bytes: *mut u32) {
+        unsafe { prefer(compilation, bytes) }
+    }
+
+    fn Compilation_getPreferredMemoryAlignmentForOutput(compilation: Handle, _index: u32, bytes: *mut u32) {
+        unsafe { prefer(compilation, bytes) }
+    }
+
+    fn Compilation_getPreferredMemoryPaddingForInput(compilation: Handle, _index: u32, bytes: *mut u32) {
+        unsafe { prefer(compilation, bytes) }
+    }
+
+    fn Compilation_getPreferredMemoryPaddingForOutput(compilation: Handle, _index: u32, bytes: *mut u32) {
+        unsafe { prefer(compilation, bytes) }
     }
 
     fn Compilation_finish(compilation: Handle) {

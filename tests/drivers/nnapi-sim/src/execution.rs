@@ -24,6 +24,7 @@ struct State {
     /// For each input and then each output.
     bindings: Vec<Option<(Operand, Region)>>,
     is_reusable: bool,
+    is_padded: bool,
     is_computing: bool,
     /// Once it has completed: the shape of each output, and whether it fitted.
     results: Option<Outcome<Vec<(Shape, bool)>>>,
@@ -66,6 +67,7 @@ unsafe fn bind(
     region: Region,
 ) -> Outcome {
     prepare(handle, |execution, state| {
+        driver_control::numbers().set("bound_bytes", region.len as i64);
         let model = execution.model()?;
         let (ports, first) =
             if is_input { (&model.inputs, 0) } else { (&model.outputs, model.inputs.len()) };
@@ -83,7 +85,10 @@ unsafe fn bind(
                     && operand.dims.iter().zip(&declared.dims).all(keeps)),
             BAD_DATA,
         )?;
-        ensure(operand.byte_len().map_or(!is_input, |len| len == region.len), BAD_DATA)?;
+        let fits = |len| len == region.len || (state.is_padded && len < region.len);
+        ensure(operand.byte_len().map_or(!is_input, fits), BAD_DATA)?;
+        let mut region = region;
+        region.len = operand.byte_len().unwrap_or(region.len);
         region.check_aligned(operand.dtype().size())?;
         let binding = &mut state.bindings[first + index as usize];
         ensure(binding.is_none(), BAD_STATE).map(|()| *binding = Some((operand, region)))
@@ -121,6 +126,11 @@ impl Execution {
     fn compute(&self, bindings: &[(Operand, Region)]) -> Outcome<Vec<(Shape, bool)>> {
         self.compilation.model.finished()?.check_constants()?;
         let (inputs, outputs) = bindings.split_at(self.model()?.inputs.len());
+        for (side, bound) in [("input", inputs), ("output", outputs)] {
+            for (index, (_, region)) in bound.iter().enumerate() {
+                driver_control::numbers().set(&format!("{side}.{index}"), region.place());
+            }
+        }
         let is_apart = |(_, output): &(Operand, Region)| {
             bindings.iter().filter(|(_, other)| other.overlaps(output)).count() <= 1
         };
@@ -193,6 +203,12 @@ export! {
         prepare(execution, |_, state| {
             state.is_reusable = is_reusable;
             Ok(())
+        })
+    }
+
+    fn Execution_enableInputAndOutputPadding(execution: Handle, is_padded: bool) {
+        prepare(execution, |_, state| {
+            ensure(state.bindings.iter().all(Option::is_none), BAD_STATE).map(|()| state.is_padded = is_padded)
         })
     }
 

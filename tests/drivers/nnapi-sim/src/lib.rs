@@ -15,6 +15,7 @@
 //! | `violations` | Broken rules that Android does not check; each is also printed |
 //! | `operations.T` | Operations of type `T` in models that were compiled |
 //! | `preference`, `priority`, `relaxed`, `compile_timeout`, `run_timeout` | What was last set |
+//! | `bound_bytes` | The length of the last binding, with its padding |
 //! | `cache_hits` | Compilations whose token was in their cache folder |
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "each pointer is valid by NNAPI's contract")]

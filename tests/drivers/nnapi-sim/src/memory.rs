@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::{Api, BAD_DATA, Handle, Object, Outcome, UNMAPPABLE, ensure, export};
 
 pub struct Memory {
+    file: i64,
     start: usize,
     len: usize,
 }
@@ -21,7 +22,7 @@ impl Object for Memory {
 pub struct Region {
     pub start: usize,
     pub len: usize,
-    _memory: Option<Arc<Memory>>,
+    memory: Option<Arc<Memory>>,
 }
 
 impl Region {
@@ -29,14 +30,18 @@ impl Region {
         unsafe { Api::list(start, len) }.map(|_| Self {
             start: start.expose_provenance(),
             len,
-            _memory: None,
+            memory: None,
         })
     }
 
     pub fn in_memory(memory: Handle, offset: usize, len: usize) -> Outcome<Self> {
         let memory = Api::get::<Memory>(memory)?;
         ensure(len > 0 && offset.checked_add(len).is_some_and(|end| end <= memory.len), BAD_DATA)?;
-        Ok(Self { start: memory.start + offset, len, _memory: Some(memory) })
+        Ok(Self { start: memory.start + offset, len, memory: Some(memory) })
+    }
+
+    pub fn place(&self) -> i64 {
+        self.memory.as_ref().map_or(self.start as i64, |memory| memory.file)
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -78,7 +83,7 @@ export! {
         Api::contract(file.metadata().is_ok_and(|it| (offset + len) as u64 <= it.len()), "a memory fits its file")?;
         let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_SHARED, fd, offset as _) };
         ensure(start != libc::MAP_FAILED, UNMAPPABLE)?;
-        unsafe { Api::create(memory, Memory { start: start.expose_provenance(), len }) }
+        unsafe { Api::create(memory, Memory { file: driver_control::file_of(fd), start: start.expose_provenance(), len }) }
     }
 
     fn Memory_free(memory: Handle) {

@@ -75,6 +75,16 @@ impl Executor {
                 handles.iter().zip(indices).map(take).collect::<Outcome<Vec<_>>>()
             });
         let (inputs, outputs) = (inputs?, outputs?);
+        for (side, tensors) in [("input", &inputs), ("output", &outputs)] {
+            for (index, (tensor, ..)) in tensors.iter().enumerate() {
+                let mut numbers = numbers();
+                numbers.set(&format!("{side}.{index}"), driver_control::file_of(tensor.fd));
+                ensure(
+                    numbers.get("own_memory") == 0 || tensor.is_the_drivers(),
+                    UNAVAILABLE_DEVICE,
+                )?;
+            }
+        }
         let mut sizes: Vec<Shape> = Vec::new();
         for (_, given, declared) in &inputs {
             let fits =

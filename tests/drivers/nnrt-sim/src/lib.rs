@@ -26,6 +26,7 @@
 //! | `operations.T` | Operations of type `T` in models that were compiled |
 //! | `fp16`, `performance`, `priority` | What the last successful build had |
 //! | `cache_hits` | Builds that were loaded from a folder |
+//! | `own_memory` | Runs fail on a descriptor that the driver did not make, as with ashmem |
 //! | `idle` | While set, each run reloads its model from the cache, as after ten idle minutes |
 //! | `extra_row` | While set, a run reports one row more than it has written |
 

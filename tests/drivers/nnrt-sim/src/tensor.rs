@@ -23,6 +23,11 @@ impl Object for Tensor {
 }
 
 impl Tensor {
+    pub fn is_the_drivers(&self) -> bool {
+        let name = std::fs::read_link(format!("/proc/self/fd/{}", self.fd));
+        name.is_ok_and(|name| name.to_string_lossy().contains("nnrt-sim"))
+    }
+
     pub fn start(&self) -> *mut u8 {
         with_exposed_provenance_mut(self.start)
     }

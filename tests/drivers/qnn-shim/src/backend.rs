@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 
 use driver_control::numbers;
 
-use crate::{Pointer, Provider, Status, count_handle, intercept, member, real_backend};
+use crate::{Pointer, Provider, Status, count_handle, intercept, member, memory, real_backend};
 
 pub const HEADER_WORDS: usize = 5;
 const SLOTS: usize = 82;
-const TENSOR_SIZE: usize = 144;
+pub const TENSOR_SIZE: usize = 144;
 
 type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, Pointer);
 static LOG: OnceLock<LogCallback> = OnceLock::new();
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
     intercept!(provider[HEADER_WORDS + 14] = contextFree(context: usize, profile: Pointer) |forward| {
         numbers().set(&format!("handle.live.{context}"), 0);
         let running = numbers().get(&format!("handle.running.{context}"));
-        check(running == 0);
+        check(running == 0 && !memory::has_registrations(context));
         count_handle("context", -1, forward())
     });
     intercept!(provider[HEADER_WORDS + 20] = graphRetrieve(context: usize, name: Pointer, out: *mut usize) |forward| {
@@ -60,10 +60,13 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
         graph: usize, inputs: Pointer, input_count: u32, outputs: Pointer, output_count: u32,
         profile: Pointer, signal: Pointer
     ) |forward| {
-        let (data, size) = (*member::<*const u32>(inputs, 104), *member::<u32>(inputs, 112));
-        let status = execute(graph, if size >= 4 { data.read_unaligned() } else { 0 }, forward);
-        corrupt(outputs.byte_add((output_count as usize - 1) * TENSOR_SIZE));
-        status
+        let context = numbers().get(&format!("handle.context.{graph}")) as usize;
+        memory::resolved(context, [(inputs, input_count), (outputs, output_count)], || {
+            let (data, size) = (*member::<*const u32>(inputs, 104), *member::<u32>(inputs, 112));
+            let status = execute(context, if size >= 4 { data.read_unaligned() } else { 0 }, forward);
+            corrupt(outputs.byte_add((output_count as usize - 1) * TENSOR_SIZE));
+            status
+        })
     });
     intercept!(provider[HEADER_WORDS + 25] = logCreate(callback: LogCallback, level: u32, out: Pointer) |forward| {
         LOG.get_or_init(|| callback);
@@ -79,6 +82,7 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
         status
     });
     crate::compiler::watch(&mut provider);
+    memory::watch(&mut provider);
     crate::power::watch(&mut provider);
     // SAFETY: by the contract of `getProviders`.
     unsafe { provider.offer(list, count) }
@@ -110,9 +114,8 @@ unsafe fn corrupt(tensor: Pointer) {
     }
 }
 
-fn execute(graph: usize, first_word: u32, forward: impl FnOnce() -> Status) -> Status {
+fn execute(context: usize, first_word: u32, forward: impl FnOnce() -> Status) -> Status {
     let mut state = numbers();
-    let context = state.get(&format!("handle.context.{graph}"));
     let position = state.add("seen", 1) - 1;
     state.set(&format!("seen.{position}"), first_word.into());
     state.add(&format!("handle.running.{context}"), 1);
@@ -124,6 +127,6 @@ fn execute(graph: usize, first_word: u32, forward: impl FnOnce() -> Status) -> S
     status
 }
 
-fn check(rule_holds: bool) {
+pub fn check(rule_holds: bool) {
     numbers().add("violations", (!rule_holds).into());
 }

@@ -1,4 +1,4 @@
-//! A QNN backend and system library for tests.
+//! A QNN backend, system library and `libcdsprpc` for tests.
 //!
 //! It forwards to the library that `QNN_SHIM_BACKEND` names, and to the `libQnnSystem.so` beside
 //! that. On the way it counts calls and handles, and holds, delays or fails calls as told through
@@ -22,10 +22,12 @@
 //! | `nodes.T` | Nodes of type `T` that were added to graphs |
 //! | `live.vote`, `corner` | Power votes not yet withdrawn, and the voltage that the last asked for |
 //! | `seen.N` | The first four bytes of the first input of execution N, read after any hold |
-//! | `violations` | Frees of a context that is running, and runs of a freed one |
+//! | `live.rpcmem`, `live.registration` | Memory that FastRPC knows, and its handles in contexts |
+//! | `violations` | Frees of what is running or still registered, and runs of what is freed |
 
 mod backend;
 mod compiler;
+mod memory;
 mod power;
 mod system;
 
