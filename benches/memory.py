@@ -45,10 +45,11 @@ async def figures(session):
     }
     rounds = [{name: await awaited(call) for name, call in calls.items()} for _ in range(ROUNDS)]
     before, start = session.stats().bytes_copied, time.thread_time()
-    await session.run(array)
+    for _ in range(100):
+        await session.run(array)
     return {name: statistics.median(it[name] for it in rounds) for name in calls} | {
-        "array: on loop, us": (time.thread_time() - start) * 1e6,
-        "array: copies": (session.stats().bytes_copied - before) / x.nbytes,
+        "array: on loop, us": (time.thread_time() - start) / 100 * 1e6,
+        "array: copies": (session.stats().bytes_copied - before) / 100 / x.nbytes,
     }
 
 

@@ -293,6 +293,7 @@ UNPADDABLE = {
     "maximum": (single("ReduceMax", LENGTHS, [1]), {"x": 0}, "padding changed"),
     "softmax": (single("Softmax", LENGTHS), {"x": 0}, "padding changed"),
     "stride": (single("Slice", LENGTHS, [0], [9999], [1], [2]), {"x": 0}, "grow in step"),
+    "never finite": (single("Div", LENGTHS, np.float32(0)), {"x": 0}, "no finite results"),
     "fixed": (counter(1), {"x": 0}, "no free dimension"),
 }
 

@@ -17,7 +17,13 @@ EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-LAST_LINES = {"README.md": r"\(1, 10\)", "api.md": r"\[np.int64.*\]", "npu.md": "hit"}
+LAST_LINES = {
+    "README.md": r"\(1, 10\)",
+    "api.md": r"\[np.int64.*\]",
+    "batching.md": r"\[1, (3, 100|1, 1)\]",
+    "memory.md": r"\(1, 10\) 0",
+    "npu.md": "hit",
+}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +60,9 @@ def test_the_search_finds_documents_by_meaning():
 
 
 def test_the_manual_names_everything_public():
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = "".join(
+        (ROOT / f"docs/{page}.md").read_text() for page in ("api", "batching", "memory")
+    )
     members = [
         *vars(npuasync.Session),
         *vars(npuasync.Future),

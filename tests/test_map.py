@@ -174,6 +174,8 @@ async def test_a_map_fills_batches_and_outlasts_a_short_queue(as_source):
 async def test_bad_arguments(session):
     with pytest.raises(ValueError, match="concurrency must be from 1"):
         session.map([], concurrency=0)
+    with pytest.raises(TypeError, match="one request"):
+        session.map({"x": row(1)})
     with pytest.raises(TypeError, match="not iterable"):
         async with session.map(3):
             pass

@@ -252,7 +252,7 @@ def test_a_failed_run_costs_only_itself(sim, code, name, kind):
         "Model_finish",
         "Compilation_createForDevices",
         "Compilation_finish",
-        "Execution_setOutput",
+        "Execution_setOutputFromMemory",
     ],
 )
 def test_a_failed_compile_falls_back_and_is_not_remembered(sim, call):

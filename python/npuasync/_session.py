@@ -116,6 +116,8 @@ class Session:
             ordered: With False, results come as they are ready, each with its item's `index`.
             timeout: For each item, from when it is read.
         """
+        if isinstance(source, Mapping):
+            raise TypeError("map takes an iterable of requests, and a mapping is one request")
         if concurrency is None:
             concurrency = max(2 * self._core.capacity, _LEAST_CONCURRENCY)
         check_count("concurrency", concurrency)

@@ -96,7 +96,12 @@ impl Chain {
     }
 
     /// For each value that a link makes. An output has none, as it outlives the run.
-    fn new_buffers(&self) -> Result<Vec<Option<Buffer>>> {
+    fn take_buffers(&self) -> Result<Vec<Option<Buffer>>> {
+        if self.links.len() < 2 {
+            return Ok(Vec::new());
+        } else if let Some(idle) = self.idle.lock().pop() {
+            return Ok(idle);
+        }
         let buffer = |(number, spec): (usize, &TensorSpec)| {
             let shape = spec.fixed_shape().filter(|_| !self.output_numbers.contains(&number));
             let Some(shape) = shape else { return Ok(None) };
@@ -143,11 +148,7 @@ impl Executable for Chain {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let idle = (self.links.len() > 1).then(|| self.idle.lock().pop()).flatten();
-        let pooled = idle.map_or_else(
-            || if self.links.len() > 1 { self.new_buffers() } else { Ok(Vec::new()) },
-            Ok,
-        )?;
+        let pooled = self.take_buffers()?;
         let mut buffers = Cow::Borrowed(&pooled[..]);
         for (&number, given) in self.output_numbers.iter().zip(load.out) {
             if let (Some(index), Some(_)) = (number.checked_sub(self.input_count), given) {

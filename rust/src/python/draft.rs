@@ -107,11 +107,6 @@ impl Draft {
 /// Freeing a model can take long.
 impl Drop for Draft {
     fn drop(&mut self) {
-        if let Some(plan) = self.plan.get_mut().take() {
-            background::start(move || {
-                drop(plan);
-                Ok(())
-            });
-        }
+        self.plan.get_mut().take().into_iter().for_each(background::discard);
     }
 }

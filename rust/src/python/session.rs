@@ -1,6 +1,6 @@
 //! The core of a `Session`, and the calls that need none.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -87,7 +87,7 @@ impl Session {
 
     /// ({name: batch axis}, max_size, max_wait), under `batching` or `pad`.
     #[getter]
-    fn batching(&self) -> Option<(HashMap<&String, usize>, usize, f64)> {
+    fn batching(&self) -> Option<(BTreeMap<&String, usize>, usize, f64)> {
         let (batcher, Signature { inputs, outputs, .. }) =
             (self.lane.batcher.as_ref()?, &self.lane.signature);
         let roles = inputs
@@ -110,6 +110,7 @@ impl Session {
     }
 
     fn stats(&self, py: Python) -> PyResult<Py<PyAny>> {
+        self.lane.check_own()?;
         reports::stats(py, &self.lane)
     }
 
@@ -125,6 +126,7 @@ impl Session {
         reject: bool,
         variables: Option<&Bound<Variables>>,
     ) -> PyResult<Call> {
+        self.lane.check_own()?;
         let terms = Terms {
             deadline: deadline_in(timeout)?,
             priority,

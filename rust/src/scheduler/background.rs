@@ -39,6 +39,14 @@ pub fn start<T: Send + 'static>(
     promise
 }
 
+/// For what can take long to drop.
+pub fn discard(value: impl Send + 'static) {
+    start(move || {
+        drop(value);
+        Ok(())
+    });
+}
+
 pub(super) fn is_busy() -> bool {
     BUSY.get().load(SeqCst) > 0
 }

@@ -32,6 +32,7 @@ impl Queue {
             && !state.held.contains(&id)
             && HELD.with_borrow_mut(note).is_some();
         state.held.extend(holds.then_some(id));
+        state.had_burst |= holds;
         holds
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Promise;
+use super::{Promise, background};
 use crate::error::{Error, Result};
 use crate::tensor::Buffer;
 
@@ -22,7 +22,7 @@ struct Users {
 }
 
 /// A request's use of a buffer, until no driver can touch that any more.
-pub struct Claim(Arc<Guarded>);
+pub struct Claim(Option<Arc<Guarded>>);
 
 impl Guarded {
     pub fn new(buffer: Buffer) -> Arc<Self> {
@@ -45,7 +45,7 @@ impl Guarded {
             )));
         }
         (users.count, users.is_written) = (users.count + 1, writes);
-        Ok(Claim(self.clone()))
+        Ok(Claim(Some(self.clone())))
     }
 
     pub fn is_busy(&self) -> bool {
@@ -65,16 +65,21 @@ impl Guarded {
 
 impl Claim {
     pub fn buffer(&self) -> &Buffer {
-        &self.0.buffer
+        &self.0.as_ref().expect("taken only on drop").buffer
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut users = self.0.users.lock();
+        let Some(guarded) = self.0.take() else { return };
+        let mut users = guarded.users.lock();
         users.count -= 1;
         let idle = if users.count == 0 { users.idle.take() } else { None };
         drop(users);
+        // Freeing a closed buffer calls the driver, which must not hold up the timer or a loop.
+        if let Some(closed) = Arc::into_inner(guarded) {
+            background::discard(closed);
+        }
         idle.map(|idle| idle.settle(Ok(())));
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
-use super::queue::{LaneId, Queue};
+use super::queue::{CLOSED, LaneId, Queue};
 use super::{Inputs, Operands, Promise, Request, Stats, background, timer};
 use crate::backends::{Allocator, Variables};
 use crate::error::{Error, Result};
@@ -116,18 +116,18 @@ impl Lane {
         work: impl FnOnce(&Plan) -> Result<()> + Send + 'static,
     ) -> Result<Arc<Promise<()>>> {
         self.check_own()?;
-        let model = self.model.upgrade().ok_or(Error::Closed("the session is closed"))?;
+        let model = self.model.upgrade().ok_or(CLOSED)?;
         Ok(background::start(move || work(model.plan())))
     }
 
     /// Memory that the device and other processes can use in place.
     pub fn allocate(&self, len: usize) -> Result<Arc<Region>> {
         self.check_own()?;
-        let _open = self.model.upgrade().ok_or(Error::Closed("the session is closed"))?;
+        let _open = self.model.upgrade().ok_or(CLOSED)?;
         self.allocator.and_then(|it| it.allocate(len)).unwrap_or_else(|| Region::shared(len))
     }
 
-    fn check_own(&self) -> Result<()> {
+    pub fn check_own(&self) -> Result<()> {
         match self.is_inherited() {
             true => Err(Error::Closed(
                 "the session was inherited through fork; compile it in this process",
@@ -136,10 +136,9 @@ impl Lane {
         }
     }
 
-    /// Queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
+    /// After `check_own`, queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
     /// a request that may wait keeps its turn behind the others.
     pub fn submit(&self, operands: Operands, terms: Terms) -> Result<Arc<Request>> {
-        self.check_own()?;
         let fit = self.fit(&operands.inputs, terms.variables.is_some())?;
         let request = Arc::new(Request {
             promise: Promise::default(),
@@ -180,7 +179,7 @@ impl Lane {
 
     /// How many requests wait, and how many run.
     pub fn depth(&self) -> (usize, usize) {
-        if self.is_inherited() { (0, 0) } else { self.queue.depth(self.id) }
+        self.queue.depth(self.id)
     }
 
     /// Refuses further requests, and frees the model once the accepted ones have ended.

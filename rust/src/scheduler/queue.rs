@@ -23,6 +23,8 @@ use crate::process::PerProcess;
 const LULL: u8 = 8;
 const SHORT: Duration = Duration::from_micros(500);
 
+pub const CLOSED: Error = Error::Closed("the session is closed");
+
 pub type LaneId = u64;
 /// Of a ready lane: the priority of its first request, and its turn among equals.
 type Standing = (Reverse<i64>, u64);
@@ -33,6 +35,7 @@ pub struct Task {
     pub model: Arc<Loaded>,
     pub lane: LaneId,
     pub load: Load<'static>,
+    pub follows_burst: bool,
 }
 
 pub struct Queue {
@@ -49,6 +52,8 @@ pub struct State {
     /// The lanes that have a batch and room to run it.
     ready: BTreeSet<(Standing, LaneId)>,
     pub held: Vec<LaneId>,
+    /// Whether one was held since the last task was taken.
+    pub had_burst: bool,
     /// How many in a row had the device to themselves.
     lone_tasks: u8,
     next_number: u64,
@@ -157,15 +162,17 @@ impl Queue {
         let holds = can_share && self.hold(&mut state, request.lane);
         let admit = |lane: &mut LaneState| {
             lane.is_held |= holds;
-            if overflow == Overflow::Reject && !lane.closing && lane.waiting() >= lane.max_queue {
-                return Some(Err(Error::Overloaded { limit: lane.max_queue }));
+            if lane.closing {
+                return Err(CLOSED);
+            } else if overflow == Overflow::Reject && lane.waiting() >= lane.max_queue {
+                return Err(Error::Overloaded { limit: lane.max_queue });
             }
             let is_ripe =
                 request.admission.get_or_init(|| lane.admission(request)).ripe_at.is_none();
-            (!lane.closing).then(|| Ok(lane.line.insert(Piece::whole(request.clone(), is_ripe))))
+            lane.line.insert(Piece::whole(request.clone(), is_ripe));
+            Ok(())
         };
-        let admitted = self.update(&mut state, request.lane, admit).flatten();
-        admitted.unwrap_or(Err(Error::Closed("the session is closed")))?;
+        self.update(&mut state, request.lane, admit).unwrap_or(Err(CLOSED))?;
         self.summon(state).inspect_err(|_| _ = self.withdraw(request))
     }
 
@@ -228,7 +235,14 @@ impl Queue {
         state.lone_tasks = if has_company { 0 } else { state.lone_tasks.saturating_add(1) };
         let crowded =
             has_company || ((pieces.len() > 1 || expected < SHORT) && state.lone_tasks <= LULL);
-        Some(Task { pieces, model, lane: id, load: Load { crowded, expected, ..Load::ALONE } })
+        let load = Load { crowded, expected, ..Load::ALONE };
+        Some(Task {
+            pieces,
+            model,
+            lane: id,
+            load,
+            follows_burst: std::mem::take(&mut state.had_burst),
+        })
     }
 
     /// `run` is `None` for a task that was not run, or failed.

@@ -82,7 +82,7 @@ impl Queue {
     fn work(&'static self) {
         let mut backoff = Backoff::default();
         let mut next = self.search(Weak::new());
-        while let Some(Task { pieces, model, lane, load }) = next {
+        while let Some(Task { pieces, model, lane, load, .. }) = next {
             let (mut runner, count) = (Runner::new(model.plan(), load), pieces.len());
             let run = runner.run(pieces);
             let Runner { ended, lacking, .. } = runner;
@@ -108,7 +108,7 @@ impl Queue {
                 let task = self.search(last_model?)?;
                 // Waking may have displaced the event loop just before it would have slept. It
                 // would then wait out this batch, while another core idles.
-                if task.pieces.len() > 1 && task.load.expected > BRIEF {
+                if task.follows_burst && task.load.expected > BRIEF {
                     thread::yield_now();
                 }
                 Some(task)

@@ -6,17 +6,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::handles::{Compilation, Owned, type_of};
-use super::memory::{self, Place, Preference};
+use super::memory::{self, Place};
+use super::slot::{Buffer, Slot};
 use super::{BACKEND, call, sys};
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
 use crate::formats::nnapi::{Operand, Port};
-use crate::tensor::{
-    DType, Memory, Region, Registry, Shape, TensorRef, TensorSpec, Tensors, byte_len,
-};
+use crate::tensor::{Memory, Region, Registry, Shape, TensorRef, TensorSpec, Tensors, byte_len};
 
-/// For an output whose size is known only after a run.
-const FIRST_GUESS: usize = 4096;
 const LARGEST_OPERAND: usize = u32::MAX as usize;
 
 pub struct Compiled {
@@ -31,29 +28,8 @@ pub struct Compiled {
     has_open_inputs: bool,
 }
 
-// SAFETY: the handles of its places are only passed to NNAPI.
-unsafe impl Send for Slot {}
-
 /// A caller's region that a run uses in place, by its position among the inputs and outputs.
 type InPlace = (usize, Arc<Region>, Place);
-
-/// A reusable execution stays bound to the slot's own buffers.
-struct Slot {
-    execution: Option<Owned>,
-    burst: Option<Owned>,
-    inputs: Vec<Buffer>,
-    outputs: Vec<Buffer>,
-}
-
-struct Buffer {
-    dtype: DType,
-    /// `None` if it is known only in a run.
-    shape: Option<Shape>,
-    memory: Memory,
-    /// `None` for plain memory.
-    place: Option<Place>,
-    padding: usize,
-}
 
 impl Compiled {
     pub fn new(compilation: Compilation, run_timeout: Option<u64>) -> Self {
@@ -77,47 +53,6 @@ impl Compiled {
 
     fn operand(&self, port: &Port) -> &Operand {
         self.compilation.model.source.operand(port.operand)
-    }
-
-    fn new_slot(&self) -> Result<Box<Slot>> {
-        let (api, source) = (self.api(), &self.compilation.model.source);
-        let (mut layout, mut size) = (Vec::new(), 0usize);
-        for (is_output, ports) in [(false, &source.inputs), (true, &source.outputs)] {
-            for (index, operand) in (0..).zip(ports.iter().map(|port| self.operand(port))) {
-                let Preference { alignment, padding } =
-                    self.compilation.preference(is_output, index);
-                let start = size.next_multiple_of(alignment);
-                size = start + operand.byte_len().unwrap_or(0).next_multiple_of(padding);
-                layout.push((operand, start, padding));
-            }
-        }
-        // All in one memory object, so that a slot takes one descriptor.
-        let arena = Region::shared(size)?;
-        let whole = memory::place(api, &self.memories, &arena);
-        let buffer = |(operand, start, padding): (&Operand, usize, usize)| {
-            let (memory, place) = match operand.byte_len().filter(|&len| len > 0) {
-                Some(len) => (
-                    // SAFETY: this part of the arena is the buffer's alone.
-                    unsafe { Memory::adopt(arena.start.add(start), len, Box::new(arena.clone())) },
-                    whole.map(|it| Place { offset: start, room: it.room - start, ..it }),
-                ),
-                None => (Memory::allocate(operand.byte_len().unwrap_or(FIRST_GUESS))?, None),
-            };
-            Ok(Buffer { dtype: operand.dtype(), shape: operand.shape(), memory, place, padding })
-        };
-        let mut inputs: Vec<Buffer> = layout.into_iter().map(buffer).collect::<Result<_>>()?;
-        // SAFETY: the compilation outlives its slots. Without a burst, runs are only slower.
-        let burst = unsafe {
-            Owned::create(api.Burst_free, |made| {
-                call!(api, Burst_create(self.compilation.handle.raw, made))
-            })
-        };
-        Ok(Box::new(Slot {
-            execution: None,
-            burst: burst.ok(),
-            outputs: inputs.split_off(source.inputs.len()),
-            inputs,
-        }))
     }
 
     fn is_reusable(&self) -> bool {
@@ -314,7 +249,7 @@ impl Executable for Compiled {
     /// A slot whose run failed is freed, as its execution or burst may be spent.
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
         let idle = self.idle.lock().pop();
-        let mut slot = idle.map_or_else(|| self.new_slot(), Ok)?;
+        let mut slot = idle.map_or_else(|| Slot::new(&self.compilation, &self.memories), Ok)?;
         self.run(&mut slot, inputs, load).inspect(|_| self.idle.lock().push(slot))
     }
 }

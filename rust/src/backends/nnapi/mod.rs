@@ -7,6 +7,7 @@ mod handles;
 mod lower;
 mod memory;
 mod operations;
+mod slot;
 mod sys;
 mod writer;
 

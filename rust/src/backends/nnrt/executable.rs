@@ -83,10 +83,10 @@ impl DeviceTensor {
 
     /// A run writes the shape that it gave into the descriptor of the tensor that it `used`.
     fn check_shape(&self, api: &Functions, used: Handle, name: &str) -> Result<()> {
-        // SAFETY: the tensor is live, and no run is under way.
         let descriptor = if used == self.handle {
             self.descriptor
         } else {
+            // SAFETY: the tensor is live, and no run is under way.
             unsafe { (api.Tensor_GetTensorDesc)(used) }
         };
         // SAFETY: as above.

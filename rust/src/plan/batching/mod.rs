@@ -4,6 +4,7 @@
 //! allows to grow. In all else, the requests of a batch are of one kind.
 
 mod axes;
+mod draw;
 mod merge;
 mod study;
 mod trial;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::axes::Size;
+use super::axes::{Role, Size};
+use super::draw::{RANGES, Row};
 use super::study::Study;
 use super::{Axes, Batcher, Extent, Merged};
 use crate::backends::{Executable, Load};
@@ -11,11 +12,8 @@ use crate::graph::Refusable;
 use crate::log;
 use crate::plan::difference::{Difference, Precision};
 use crate::plan::{Shapes, sample};
-use crate::tensor::{DType, Kind, Shape, Tensor, TensorRef, TensorSpec, Tensors, encode};
+use crate::tensor::{DType, Tensor, TensorSpec, Tensors};
 
-/// Of the floats in a trial row. A maximum hides padding unless all are below it, and the largest
-/// row of a batch hides a scale that all share.
-const RANGES: [(f64, f64); 3] = [(0.0, 1.0), (-1.0, 0.0), (-30.0, 30.0)];
 /// They stay within the 77 positions of the shortest usual text model.
 const LENGTHS: [usize; 4] = [2, 5, 23, 70];
 /// For free dimensions, in the order in which they are tried. Images need the second.
@@ -31,9 +29,6 @@ pub struct Trial<'a> {
     /// For each length, the values at which it runs.
     ladders: Vec<Vec<usize>>,
 }
-
-/// The inputs of one row.
-type Row = Vec<Tensor>;
 
 impl<'a> Trial<'a> {
     pub fn new(study: &'a Study<'a>, axes: Axes) -> Refusable<Self> {
@@ -101,50 +96,6 @@ impl<'a> Trial<'a> {
         roles.zip(axes).for_each(|(role, axis)| role.batch_axis = Some(axis as u32));
     }
 
-    /// Row 0 is the sample, if there is one. Its integers are those of all rows, as others may be
-    /// invalid; so are inputs that have no batch axis.
-    fn draw(&self, extent: &Extent, number: usize) -> Result<Row> {
-        let shapes = self.reshaped(&self.shapes, extent);
-        let mut shown =
-            self.study.sample.and_then(|it| sample::refit(it, &shapes)).into_iter().flatten();
-        let is_batched = self.batcher.axes.inputs.iter().any(|role| role.batch_axis.is_some());
-        let draw = |(index, shape): (usize, &Shape)| {
-            let (spec, role) = (&self.study.inputs[index], &self.batcher.axes.inputs[index]);
-            let number = if is_batched && role.batch_axis.is_none() { 0 } else { number };
-            let is_mask = spec.name.to_lowercase().contains("mask");
-            let is_data = !is_mask
-                && (spec.quantization.is_some()
-                    || spec.dtype.is_float()
-                    || spec.dtype == DType::U8);
-            if let Some(shown) = shown.next().filter(|_| number == 0 || !is_data) {
-                return Ok(shown);
-            }
-            let count = shape.iter().product::<usize>()
-                * if spec.dtype.kind() == Kind::Complex { 2 } else { 1 };
-            let mut random = fastrand::Rng::with_seed((number * shapes.len() + index) as u64);
-            let (low, high) = RANGES[number % RANGES.len()];
-            let (least, most) = spec.dtype.range();
-            let unlike_fill = f64::from(self.batcher.fills[index] != encode(spec.dtype, [1.0]));
-            let element = |position: usize| {
-                let real = low + random.f64() * (high - low);
-                match is_data {
-                    true if spec.dtype.is_float() => real,
-                    true => least + (most - least) * (real / high.max(1.0) + 1.0) / 2.0,
-                    // Nearly any table has these two entries.
-                    false if !is_mask && position > 0 && number > 0 => random.u8(..2).into(),
-                    false => unlike_fill,
-                }
-            };
-            TensorRef {
-                dtype: spec.dtype,
-                shape,
-                bytes: &encode(spec.dtype, (0..count).map(element)),
-            }
-            .to_tensor()
-        };
-        shapes.iter().enumerate().map(draw).collect()
-    }
-
     /// Rows of the extent `own` in one run, padded to the lengths of `padded`.
     fn run(&self, rows: &[&Row], own: &Extent, padded: &Extent) -> Result<Vec<Tensors>> {
         let frame = self
@@ -166,14 +117,14 @@ impl<'a> Trial<'a> {
     }
 
     fn run_one(&self, extent: &Extent, number: usize) -> Result<(Row, Tensors)> {
-        let row = self.draw(extent, number)?;
+        let row = self.study.draw(&self.batcher, &self.reshaped(&self.shapes, extent), number)?;
         let outputs = self.run(&[&row], extent, extent)?.remove(0);
         Ok((row, outputs))
     }
 
     /// Each row that runs, with its answer.
-    fn run_each(&self, extent: &Extent, count: usize) -> Vec<(Row, Tensors)> {
-        (0..count).filter_map(|number| self.run_one(extent, number).ok()).collect()
+    fn run_each(&self, extent: &Extent) -> Vec<(Row, Tensors)> {
+        (0..RANGES.len()).filter_map(|number| self.run_one(extent, number).ok()).collect()
     }
 
     /// With `is_exact`, the same kernels ran on the same shapes. Otherwise they may round otherwise.
@@ -203,7 +154,7 @@ impl<'a> Trial<'a> {
     /// A row gives the same alone and among others, and exactly the same among any others.
     pub fn mix_rows(&self) -> Refusable<()> {
         let extent = self.extent();
-        let alone = self.run_each(&extent, RANGES.len());
+        let alone = self.run_each(&extent);
         let rows: Vec<&Row> = alone.iter().map(|(row, _)| row).collect();
         let most = self.batcher.axes.fixed_rows().unwrap_or(usize::MAX);
         let run = |rows: &[&Row]| {
@@ -274,7 +225,7 @@ impl<'a> Trial<'a> {
     }
 
     /// A size that seems not to follow the lengths is held to that, unless it may follow others.
-    fn anchor(&self, outputs: &mut [super::axes::Role], shapes: &Shapes) {
+    fn anchor(&self, outputs: &mut [Role], shapes: &Shapes) {
         let (others, extent) =
             self.batcher.axes.measure(|index| &self.shapes[index]).expect("measured");
         for (size, &found) in outputs
@@ -291,7 +242,12 @@ impl<'a> Trial<'a> {
     pub fn pad(self) -> Refusable<Axes> {
         for (length, ladder) in self.ladders.iter().enumerate() {
             let own = self.stretched(length, ladder[0]);
-            for (row, expected) in self.run_each(&own, RANGES.len()) {
+            let rows = self.run_each(&own);
+            let is_number = |it: &Tensor| it.view().reals(None).iter().any(|x| x.is_finite());
+            if !rows.iter().any(|(_, outputs)| outputs.iter().all(is_number)) {
+                return Err(format!("its trial runs gave no finite results; {ADVICE}"));
+            }
+            for (row, expected) in rows {
                 for value in [ladder[1], ladder[ladder.len() - 1]] {
                     let padded = self.run(&[&row], &own, &self.stretched(length, value));
                     let padded =

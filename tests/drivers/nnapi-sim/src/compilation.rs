@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::devices::{self, DEVICES, Device};
 use crate::engine::Compiled;
+use crate::execution::Results;
 use crate::model::{Finished, Model};
 use crate::{
     Api, BAD_DATA, BAD_STATE, Handle, OP_FAILED, Object, Outcome, UNEXPECTED_NULL, ensure, export,
@@ -22,6 +23,8 @@ pub struct Compilation {
     devices: Option<Vec<&'static Device>>,
     cache_file: Mutex<Option<PathBuf>>,
     finished: OnceLock<Outcome<Compiled>>,
+    /// Of its first run, where later ones take no time.
+    pub first_results: OnceLock<Results>,
 }
 
 impl Object for Compilation {
@@ -39,7 +42,13 @@ impl Compilation {
         unsafe {
             Api::create(
                 place,
-                Self { model, devices, cache_file: Mutex::default(), finished: OnceLock::new() },
+                Self {
+                    model,
+                    devices,
+                    cache_file: Mutex::default(),
+                    finished: OnceLock::new(),
+                    first_results: OnceLock::new(),
+                },
             )
         }
     }

@@ -26,9 +26,11 @@ struct State {
     is_reusable: bool,
     is_padded: bool,
     is_computing: bool,
-    /// Once it has completed: the shape of each output, and whether it fitted.
-    results: Option<Outcome<Vec<(Shape, bool)>>>,
+    results: Option<Results>,
 }
+
+/// The shape of each output, and whether it fitted.
+pub type Results = Outcome<Vec<(Shape, bool)>>;
 
 struct Burst {
     compilation: Arc<Compilation>,
@@ -115,15 +117,20 @@ impl Execution {
         let mut state = self.state.lock();
         if !(*IS_INSTANT && state.results.is_some()) {
             let bindings: Vec<_> = state.bindings.iter().flatten().cloned().collect();
-            state.results =
-                Some(parking_lot::MutexGuard::unlocked(&mut state, || self.compute(&bindings)));
+            let compute = || match *IS_INSTANT {
+                true => {
+                    self.compilation.first_results.get_or_init(|| self.compute(&bindings)).clone()
+                }
+                false => self.compute(&bindings),
+            };
+            state.results = Some(parking_lot::MutexGuard::unlocked(&mut state, compute));
         }
         state.is_computing = false;
         let results = state.results.as_ref().unwrap().as_ref().map_err(|&code| code)?;
         ensure(results.iter().all(|(_, fits)| *fits), OUTPUT_INSUFFICIENT_SIZE)
     }
 
-    fn compute(&self, bindings: &[(Operand, Region)]) -> Outcome<Vec<(Shape, bool)>> {
+    fn compute(&self, bindings: &[(Operand, Region)]) -> Results {
         self.compilation.model.finished()?.check_constants()?;
         let (inputs, outputs) = bindings.split_at(self.model()?.inputs.len());
         for (side, bound) in [("input", inputs), ("output", outputs)] {

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `NNAPI_SIM_DEVICES` | `name:type:level:GAP+GAP,...`, by NNAPI's numbers; by default one accelerator |
 //! | `NNAPI_SIM_ORT_LIBRARY` | ONNX Runtime; by default that of the process's Python |
-//! | `NNAPI_SIM_INSTANT` | If set, a reusable execution computes once and then takes no time |
+//! | `NNAPI_SIM_INSTANT` | If set, a compilation computes once and then takes no time |
 //!
 //! Beside the numbers of `driver-control`, where `F` is a name such as `Model_finish`:
 //!
