@@ -136,8 +136,8 @@ impl Lane {
         }
     }
 
-    /// After `check_own`, queues inputs that have passed the signature's checks. It never blocks: past `max_queue`,
-    /// a request that may wait keeps its turn behind the others.
+    /// After `check_own`, queues inputs that have passed the signature's checks. It never blocks:
+    /// past `max_queue`, a request that may wait keeps its turn behind the others.
     pub fn submit(&self, operands: Operands, terms: Terms) -> Result<Arc<Request>> {
         let fit = self.fit(&operands.inputs, terms.variables.is_some())?;
         let request = Arc::new(Request {

@@ -233,8 +233,11 @@ impl Queue {
         let has_company = state.crew.running > 0 || !state.ready.is_empty();
         // Between batches or short runs, their callers need the core that seems free.
         state.lone_tasks = if has_company { 0 } else { state.lone_tasks.saturating_add(1) };
-        let crowded =
-            has_company || ((pieces.len() > 1 || expected < SHORT) && state.lone_tasks <= LULL);
+        let crowded = match (pieces.len() > 1, expected < SHORT) {
+            (true, true) => true,
+            (false, false) => has_company,
+            _ => state.lone_tasks <= LULL,
+        };
         let load = Load { crowded, expected, ..Load::ALONE };
         Some(Task {
             pieces,
