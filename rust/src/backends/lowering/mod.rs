@@ -15,8 +15,11 @@ use crate::tensor::DType;
 
 pub trait Dialect {
     fn arithmetic(&self) -> Arithmetic;
-    /// How an input or output is held at the device's edge.
-    fn port(&self, value: &Value) -> Refusable<Value>;
+    /// How an input or output is held at the device's edge. By default the host converts it, as it
+    /// copies it.
+    fn port(&self, value: &Value) -> Refusable<Value> {
+        storage::inner(value)
+    }
     /// Nodes that compute `op`. `source` is the shape of its first input in the model.
     fn emit<'b>(
         &self,

@@ -118,6 +118,32 @@ pub fn check_shapes(values: &[Value], node: &Node, max_rank: usize) -> Refusable
     }
 }
 
+/// Only a conversion may have both quantized and float values.
+pub fn check_quantized(
+    op: &Op,
+    inputs: &[&Value],
+    output: &Value,
+    has_kernel: bool,
+) -> Refusable<()> {
+    let all = || inputs.iter().copied().chain([output]);
+    let is_mixed = *op != Op::Convert
+        && all().any(Value::is_quantized)
+        && (!has_kernel || all().any(|value| value.dtype.is_float()));
+    if is_mixed { Err(MIXED.into()) } else { Ok(()) }
+}
+
+/// Devices lack these on plain integers, or round them otherwise.
+pub fn needs_reals(op: &Op) -> bool {
+    op.is_heavy()
+        || matches!(
+            op,
+            Op::Binary(Binary::Div | Binary::Pow | Binary::Prelu)
+                | Op::Reduce(Reduction::Mean, _)
+                | Op::Pool(..)
+                | Op::Resize { .. }
+        )
+}
+
 /// The operands of a node that runs as it is stored: wholly quantized, or not at all.
 pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Vec<Term<'b>>> {
     let values: Vec<Value> = inputs.iter().map(|term| term.value()).collect();

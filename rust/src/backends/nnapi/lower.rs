@@ -30,11 +30,6 @@ impl Dialect for Nnapi {
         Accelerator::arithmetic(self)
     }
 
-    /// Inputs and outputs are converted on the host, as they are copied.
-    fn port(&self, value: &Value) -> Refusable<Value> {
-        storage::inner(value)
-    }
-
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
         storage::check_shapes(values, node, USUAL_RANK)?;
         self.supports(Writer::new(values, self).alone(node)?)

@@ -1,7 +1,7 @@
 //! Each operator of a lowered graph as NNAPI's operations.
 
 use super::writer::Writer;
-use crate::backends::lowering::storage::MIXED;
+use crate::backends::lowering::storage::{check_quantized, needs_reals};
 use crate::formats::nnapi::{Operand, codes};
 use crate::graph::{
     Binary, Id, Node, Op, Padding, Pooling, Reduction, Refusable, Sampling, Unary, Value, Window,
@@ -13,15 +13,14 @@ const ACTIVATIONS: [(&str, f32, f32); 3] =
     [("RELU", 0.0, f32::INFINITY), ("RELU1", -1.0, 1.0), ("RELU6", 0.0, 6.0)];
 
 /// A device is not asked about what NNAPI itself would refuse, with an error in the system's log.
-fn check_types(op: &Op, inputs: &[Value], output: &Value) -> Refusable<()> {
-    let all = || inputs.iter().chain([output]);
+fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
     let takes_quantized = match op {
         Op::Unary(unary) => matches!(unary, Unary::Sigmoid | Unary::Tanh | Unary::HardSwish),
         // The product of the scales must be below the result's.
         Op::Binary(Binary::Mul) => {
             let scale =
                 |value: &Value| value.quantization.as_ref().map_or(0.0, |stored| stored.scales[0]);
-            scale(&inputs[0]) * scale(&inputs[1]) < scale(output)
+            scale(inputs[0]) * scale(inputs[1]) < scale(output)
         }
         Op::Binary(Binary::Div | Binary::Pow)
         | Op::MatMul
@@ -29,21 +28,8 @@ fn check_types(op: &Op, inputs: &[Value], output: &Value) -> Refusable<()> {
         | Op::Reduce(Reduction::Sum, _) => false,
         _ => true,
     };
-    // Its integer division rounds down.
-    let needs_reals = op.is_heavy()
-        || matches!(
-            op,
-            Op::Binary(Binary::Div | Binary::Pow | Binary::Prelu)
-                | Op::Reduce(Reduction::Mean, _)
-                | Op::Pool(..)
-                | Op::Resize { .. }
-        );
-    if *op != Op::Convert
-        && all().any(Value::is_quantized)
-        && (!takes_quantized || all().any(|value| value.dtype.is_float()))
-    {
-        Err(MIXED.into())
-    } else if needs_reals && inputs[0].is_plain_integer() {
+    check_quantized(op, inputs, output, takes_quantized)?;
+    if needs_reals(op) && inputs[0].is_plain_integer() {
         Err("NNAPI has no such operation on integers".into())
     } else if *op == Op::Select && output.dtype == DType::Bool {
         Err("NNAPI selects no truth values".into())
@@ -54,8 +40,8 @@ fn check_types(op: &Op, inputs: &[Value], output: &Value) -> Refusable<()> {
 
 impl Writer<'_> {
     pub fn operation(&mut self, node: &Node, is_sole_reader: bool) -> Refusable<u32> {
-        let values: Vec<Value> = node.inputs.iter().map(|&id| self.values[id].clone()).collect();
-        let (input, output) = (&values[0], &self.values[node.output]);
+        let values: Vec<&Value> = node.inputs.iter().map(|&id| &self.values[id]).collect();
+        let (input, output) = (values[0], &self.values[node.output]);
         check_types(&node.op, &values, output)?;
         let x = self.operand(node.inputs[0])?;
         if let Op::Conv { window, .. } | Op::TransposeConv(window) | Op::Pool(_, window) = &node.op

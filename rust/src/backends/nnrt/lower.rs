@@ -21,11 +21,6 @@ impl Dialect for Compiler<'_> {
         self.device.arithmetic()
     }
 
-    /// Inputs and outputs are converted on the host, as they are copied.
-    fn port(&self, value: &Value) -> Refusable<Value> {
-        storage::inner(value)
-    }
-
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
         storage::check_shapes(values, node, USUAL_RANK)?;
         self.supports(&Writer::new(values).alone(node)?)?;

@@ -2,7 +2,7 @@
 
 use super::codes;
 use super::writer::{Parameters, Writer, reals};
-use crate::backends::lowering::storage::MIXED;
+use crate::backends::lowering::storage::{check_quantized, needs_reals};
 use crate::graph::{
     Binary, Node, Op, Padding, Pooling, Reduction, Refusable, Sampling, Unary, Value, Window,
 };
@@ -12,7 +12,6 @@ const NO_OPERATION: &str = "NNRt has no such operation";
 
 /// NNRt leaves types to the device, so these are the ones for which MindSpore Lite has kernels.
 fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
-    let all = || inputs.iter().copied().chain([output]);
     let takes_quantized = match op {
         Op::Conv { .. } | Op::FullyConnected | Op::Concat { .. } => true,
         // The kernels go wrong on the other forms of these three, and on large averages.
@@ -23,24 +22,11 @@ fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
         Op::Pad(padding, _) => *padding == Padding::Constant(0.0),
         _ => op.moves(),
     };
-    let needs_reals = op.is_heavy()
-        || matches!(
-            op,
-            Op::Binary(Binary::Div | Binary::Pow | Binary::Prelu)
-                | Op::Pad(..)
-                | Op::Reduce(Reduction::Mean, _)
-                | Op::Pool(..)
-                | Op::Resize { .. }
-        );
-    if *op != Op::Convert
-        && all().any(Value::is_quantized)
-        && (!takes_quantized || all().any(|value| value.dtype.is_float()))
-    {
-        Err(MIXED.into())
-    } else if needs_reals && inputs[0].is_plain_integer() {
+    check_quantized(op, inputs, output, takes_quantized)?;
+    if (needs_reals(op) || matches!(op, Op::Pad(..))) && inputs[0].is_plain_integer() {
         Err(format!("{NO_OPERATION} on integers"))
     } else if matches!(op, Op::Convert | Op::Slice(_) | Op::Pad(..))
-        && all().any(|value| value.dtype == DType::Bool)
+        && inputs.iter().chain([&output]).any(|value| value.dtype == DType::Bool)
     {
         Err(format!("{NO_OPERATION} on truth values"))
     } else {
