@@ -173,13 +173,14 @@ def npu(request):
 @pytest.fixture(params=["qnn", "nnapi", "nnrt"])
 def driver(request):
     """Each backend's test driver, with the names of its calls."""
-    fixture, compile_call, run_call, lost = {
-        "qnn": ("shim", "graphFinalize", "graphExecute", 1007),
-        "nnapi": ("sim", "Compilation_finish", "Execution_burstCompute", 14),
-        "nnrt": ("nnrt_sim", "Compilation_Build", "Executor_RunSync", 14),
+    fixture, compile_call, load_call, run_call, lost = {
+        "qnn": ("shim", "graphFinalize", "contextCreateFromBinary", "graphExecute", 1007),
+        "nnapi": ("sim", "Compilation_finish", "Compilation_finish", "Execution_burstCompute", 14),
+        "nnrt": ("nnrt_sim", "Compilation_Build", "Compilation_Build", "Executor_RunSync", 14),
     }[request.param]
     driver = request.getfixturevalue(fixture)
-    vars(driver).update(backend=request.param, compile=compile_call, run=run_call, lost=lost)
+    vars(driver).update(backend=request.param, lost=lost)
+    vars(driver).update(compile=compile_call, load=load_call, run=run_call)
     return driver
 
 

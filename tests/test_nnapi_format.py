@@ -76,7 +76,7 @@ async def test_an_archive_is_read_from_bytes_on_any_loop():
     path, x, expected = archive_case("nhwc.ptl")
     async with await npuasync.compile(path.read_bytes()) as session:
         assert_same(await session.run(x), expected, 1e-5)
-    with pytest.raises(npuasync.ModelError, match="no whole one"):
+    with pytest.raises(npuasync.ModelError, match="no whole model"):
         await npuasync.compile(path.read_bytes()[:-100])
 
 
@@ -95,6 +95,7 @@ def test_nothing_in_a_pickle_is_run(tmp_path):
             return open, (str(tmp_path / "made"), "w")
 
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("model/constants.pkl", pickle.dumps(()))
         archive.writestr("model/data.pkl", pickle.dumps(Payload()))
     with pytest.raises(npuasync.ModelError, match=r"not from PyTorch's NNAPI converter.*io\.open"):
         npuasync.compile_sync(tmp_path / "model.pt")

@@ -209,7 +209,7 @@ def test_a_binary_runs_only_where_it_was_compiled_for(add_one):
     [
         ("ep_cache_context", "../add4_qnn.bin", "outside the model's folder"),
         ("ep_cache_context", "/add4_qnn.bin", "outside the model's folder"),
-        ("ep_cache_context", "add4_qnn.bin", "pass the model's path"),
+        ("ep_cache_context", "add4_qnn.bin", "pass its path"),
         ("source", "OpenVINOExecutionProvider", "precompiled for .OpenVINO"),
     ],
 )

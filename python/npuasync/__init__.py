@@ -70,4 +70,8 @@ __all__ = [
 _logging.getLogger(__name__).addHandler(_logging.NullHandler())
 
 if hasattr(_os, "register_at_fork"):
-    _os.register_at_fork(after_in_child=_core.forked)
+    _os.register_at_fork(
+        before=_core.before_fork,
+        after_in_parent=_core.after_fork_in_parent,
+        after_in_child=_core.after_fork_in_child,
+    )

@@ -69,6 +69,11 @@ def read_archive(source: bytes | Path) -> NnapiModel | None:
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
         return None
     with archive:
+        if any(name.startswith("dlc.metadata") for name in archive.namelist()):
+            raise ModelError(
+                "the file is a Qualcomm DLC; use the model that it was converted from, or make a "
+                "context binary of it with qnn-context-binary-generator"
+            )
         pickles = [name for name in archive.namelist() if name.partition("/")[2] == "data.pkl"]
         try:
             return _read(archive, pickles[0].partition("/")[0]) if pickles else None
@@ -80,6 +85,8 @@ def read_archive(source: bytes | Path) -> NnapiModel | None:
 
 
 def _read(archive: zipfile.ZipFile, root: str) -> NnapiModel:
+    if f"{root}/constants.pkl" not in archive.namelist():
+        raise ModelError("the file is a PyTorch checkpoint; export the model to ONNX")
     _check_size(
         "its pickle takes", archive.getinfo(f"{root}/data.pkl").file_size, _MOST_PICKLE_BYTES
     )

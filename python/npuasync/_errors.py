@@ -59,7 +59,10 @@ class DeviceError(NpuError):
 
 
 class DeviceLostError(DeviceError):
-    """The device restarted. Close its sessions and compile them again."""
+    """The device was lost and has not come back, or this request made it fail twice.
+
+    The session stays usable: a later request tries the device again.
+    """
 
     __module__ = "npuasync"
 

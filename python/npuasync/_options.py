@@ -175,7 +175,7 @@ class Settings:
         _check_type("batching", batching, (Batching, type(None)), "a Batching")
         _check_choice("overflow", overflow, get_args(Overflow))
         if performance is not None:
-            _check_choice("performance", performance, get_args(Performance))
+            check_performance(performance)
         check_count("max_queue", max_queue)
         for name, count in (("workers", workers), ("threads", threads)):
             if count is not None:
@@ -244,6 +244,11 @@ def _cache(cache: bool | StrPath) -> Cache:
 def _check_type(name: str, value: object, types: type | tuple[type, ...], wanted: str) -> None:
     if not isinstance(value, types):
         raise TypeError(f"{name} must be {wanted}, not {value!r}")
+
+
+def check_performance(mode: Performance) -> Performance:
+    _check_choice("performance", mode, get_args(Performance))
+    return mode
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

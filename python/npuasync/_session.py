@@ -1,5 +1,6 @@
 """A compiled model, and the ways to run it."""
 
+from asyncio import CancelledError
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Self, final
@@ -10,13 +11,21 @@ from npuasync._buffer import Buffer, Out, allocate
 from npuasync._errors import InputError
 from npuasync._future import Future, Outputs
 from npuasync._map import Source, mapping
-from npuasync._options import Batching, StrPath, absolute, check_count
+from npuasync._options import (
+    Batching,
+    Performance,
+    StrPath,
+    absolute,
+    check_count,
+    check_performance,
+)
 from npuasync._placement import Placement, placement_from_core
 from npuasync._specs import TensorSpec, spec_from_core
 from npuasync._stats import Stats, stats_from_core
 from npuasync._stream import Stream
 
 _LEAST_CONCURRENCY = 16
+_STOPS = (CancelledError, KeyboardInterrupt, SystemExit)
 
 
 @final
@@ -160,6 +169,17 @@ class Session:
         """`export` for plain threads."""
         self._core.export(absolute(path), False).join()
 
+    async def set_performance(self, mode: Performance) -> None:
+        """Changes the `performance` of a session on QNN. On the CPU it does nothing.
+
+        NNAPI and NNRt compile the mode in, and raise `UnsupportedError`.
+        """
+        await current_bridge().perform(self._core.set_performance, check_performance(mode))
+
+    def set_performance_sync(self, mode: Performance) -> None:
+        """`set_performance` for plain threads."""
+        self._core.set_performance(check_performance(mode)).join()
+
     async def aclose(self) -> None:
         """Refuses new requests, lets accepted ones finish, and frees every handle.
 
@@ -180,14 +200,23 @@ class Session:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._abandon(kind):
+            await self.aclose()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._abandon(kind):
+            self.close()
+
+    def _abandon(self, raised: type[BaseException] | None) -> bool:
+        """A cancellation or Ctrl-C comes only once, so it must not be followed by a wait."""
+        is_stopping = raised is not None and issubclass(raised, _STOPS)
+        if is_stopping:
+            self._core.close().cancel()
+        return is_stopping
 
     def __repr__(self) -> str:
         inputs, outputs = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))

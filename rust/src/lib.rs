@@ -13,4 +13,5 @@ pub mod process;
 #[cfg(feature = "python")]
 mod python;
 pub mod scheduler;
+mod sync;
 pub mod tensor;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::qnn::Voter;
 use super::{Allocator, Device, Executable};
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
@@ -30,6 +31,10 @@ pub trait Accelerator: Send + Sync {
     fn most_taps(&self) -> usize {
         usize::MAX
     }
+    /// `None` where the performance mode is compiled in.
+    fn voter(&self) -> Option<&Voter> {
+        None
+    }
     fn compiler(&self) -> Result<Box<dyn Compiler + '_>>;
     /// `id` tells the binary from any other.
     fn load(&self, binary: &Bytes, id: &str) -> Result<Box<dyn Binary>>;
@@ -44,9 +49,7 @@ pub enum Part {
 pub trait Compiler {
     fn accepts(&self, part: &Part) -> Refusable<()>;
     /// Whether its answers so far would be the same another time.
-    fn is_steady(&self) -> bool {
-        true
-    }
+    fn is_steady(&self) -> bool;
     /// After a compile that failed without a culprit. Tells whether it has a slower and surer way
     /// to answer, which it takes from now on.
     fn ask_harder(&self) -> bool {

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use crate::error::{Error, Result};
+use crate::process::{fork, generation};
 
 /// The outcome of the search for a library.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Location {
     /// A full path, or a bare name for the system's loader. `None` if the search found nothing.
@@ -74,11 +76,32 @@ macro_rules! functions {
 pub(super) use functions;
 
 /// The started libraries of one kind, by path. A failed start is tried again.
-pub struct Started<T: 'static>(Mutex<BTreeMap<PathBuf, &'static T>>);
+pub struct Started<T: 'static> {
+    by_path: Mutex<BTreeMap<PathBuf, &'static T>>,
+    /// For a driver: the generation of the process that first opened one.
+    opened_in: Option<OnceLock<usize>>,
+}
+
+/// The generation of the process that first opened any driver.
+static ANY_DRIVER_IN: OnceLock<usize> = OnceLock::new();
+
+fn is_inherited(opened_in: &OnceLock<usize>) -> bool {
+    opened_in.get().is_some_and(|&first| first != generation())
+}
+
+/// Its destructors would crash or hang.
+pub fn has_inherited_a_driver() -> bool {
+    is_inherited(&ANY_DRIVER_IN)
+}
 
 impl<T> Started<T> {
-    pub const fn new() -> Self {
-        Self(Mutex::new(BTreeMap::new()))
+    pub const fn engines() -> Self {
+        Self { by_path: Mutex::new(BTreeMap::new()), opened_in: None }
+    }
+
+    /// They have threads and connections, which a forked child lacks.
+    pub const fn drivers() -> Self {
+        Self { by_path: Mutex::new(BTreeMap::new()), opened_in: Some(OnceLock::new()) }
     }
 
     pub fn get_or_start(
@@ -89,7 +112,17 @@ impl<T> Started<T> {
     ) -> Result<&'static T> {
         let path =
             location.path.as_ref().ok_or_else(|| Error::device(backend, &location.search))?;
-        let mut started = self.0.lock();
+        if fork::is_torn() || self.opened_in.as_ref().is_some_and(is_inherited) {
+            return Err(Error::device(
+                backend,
+                format!(
+                    "{backend} was started before this process was forked, and would hang in it; \
+                 use the `spawn` start method"
+                ),
+            ));
+        }
+        let _no_fork = fork::Section::enter();
+        let mut started = self.by_path.lock();
         if let Some(&known) = started.get(path) {
             return Ok(known);
         }
@@ -98,6 +131,9 @@ impl<T> Started<T> {
             let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
             Error::device(backend, format!("{} The loader says: {cause}", location.search))
         })?;
+        for first in self.opened_in.iter().flat_map(|own| [own, &ANY_DRIVER_IN]) {
+            first.get_or_init(generation);
+        }
         let handle = Box::leak(Box::new(handle));
         let value = start(Library { handle, backend, path: path.display().to_string() })?;
         Ok(*started.entry(path.clone()).or_insert(Box::leak(Box::new(value))))

@@ -15,10 +15,10 @@ mod stdio;
 mod variables;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use accelerator::{Accelerator, Binary, Compiler, Part, Refusal};
-pub use library::Location;
+pub use library::{Location, has_inherited_a_driver};
 pub use variables::Variables;
 
 use crate::error::{Error, Result};
@@ -52,6 +52,8 @@ pub struct Load<'a> {
     pub variables: Option<&'a Variables>,
     /// Where each output should go, if the executable can write it there. It may be empty.
     pub out: &'a [Option<Buffer>],
+    /// When its request was made.
+    pub submitted: Option<Instant>,
 }
 
 impl Load<'_> {
@@ -62,6 +64,7 @@ impl Load<'_> {
         is_merged: false,
         variables: None,
         out: &[],
+        submitted: None,
     };
 
     /// The buffer for an output, if it has this type and size.

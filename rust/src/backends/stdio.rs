@@ -18,8 +18,8 @@ mod glibc {
     use std::ffi::{c_char, c_void};
     use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
+    use crate::sync::Mutex;
     use libc::FILE;
-    use parking_lot::Mutex;
 
     use crate::log::{self, Level};
 

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::sync::Mutex;
 use bytes::Bytes;
-use parking_lot::Mutex;
 
 /// By the index of the tensor, which is the same in every part and variant of a model.
 type Values = BTreeMap<usize, Bytes>;

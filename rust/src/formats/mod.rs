@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod elementwise;
+mod kind;
 pub mod nnapi;
 pub mod onnx;
 pub mod qnn;
@@ -10,71 +11,32 @@ pub mod sealed;
 pub mod tflite;
 
 use bytes::Bytes;
+pub use kind::Kind;
 
 use crate::error::{Error, Result};
-use crate::tensor::DType;
+use crate::graph::Refusable;
+use crate::tensor::{DType, Shape};
 
 const NO_TRANSLATION: &str = "npuasync has no translation for this operator or this form of it";
 
-pub enum Model {
-    Onnx(Box<onnx::Model>),
-    Tflite(Bytes),
-    /// Sealed, with its weights.
-    Nnapi(Bytes),
-    QnnContext(Bytes),
-    Export(Bytes),
+const UNFIT: &str = "its operands do not fit each other";
+const MAX_RANK: usize = 32;
+
+/// Operators whose translation has a number for each index of an axis.
+const ENUMERATING: [&str; 7] =
+    ["CONV", "MIRROR_PAD", "ONE_HOT", "RESIZE", "REVERSE", "SHUFFLE", "SLICE"];
+const LONGEST_ENUMERATED: usize = 1 << 20;
+
+fn require(holds: bool) -> Refusable<()> {
+    holds.then_some(()).ok_or_else(|| UNFIT.into())
 }
 
-/// Files that people take for models: where their mark is, the mark, and what they are.
-const FOREIGN: [(usize, &[u8], &str); 7] = [
-    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
-    (0, b"<", "a web page or other markup; download the raw file instead"),
-    (
-        0,
-        b"PK\x03\x04",
-        "a zip archive, but no whole one from PyTorch's NNAPI converter; export the model to ONNX",
-    ),
-    (0, b"\x1f\x8b", "a gzip archive; unpack it first"),
-    (0, b"GGUF", "a GGUF file"),
-    (4, b"ET12", "an ExecuTorch program"),
-    (4, b"ORTM", "in ONNX Runtime's own format; use the ONNX file that it was made from"),
-];
-
-impl Model {
-    /// The content decides, never a file's suffix.
-    pub fn identify(bytes: Bytes) -> Result<Self> {
-        let has =
-            |at: usize, mark: &[u8]| bytes.get(at..).is_some_and(|rest| rest.starts_with(mark));
-        let foreign = |what: &str| {
-            Error::Model(format!(
-                "not an ONNX, TFLite or NNAPI model or a QNN context binary: {what}"
-            ))
-        };
-        if bytes.is_empty() {
-            Err(foreign("the file is empty"))
-        } else if has(0, sealed::EXPORT) {
-            Ok(Self::Export(bytes))
-        } else if has(4, b"TFL3") {
-            Ok(Self::Tflite(bytes))
-        } else if qnn::is_context_binary(&bytes) {
-            Ok(Self::QnnContext(bytes))
-        } else if has(0, sealed::NNAPI) {
-            Ok(Self::Nnapi(bytes))
-        } else if nnapi::is_blob(&bytes) {
-            Ok(Self::Nnapi(
-                nnapi::Parts { blob: bytes, ..Default::default() }.assemble()?.seal().into(),
-            ))
-        } else if let Some((.., what)) = FOREIGN.iter().find(|(at, mark, _)| has(*at, mark)) {
-            Err(foreign(&format!("the file is {what}")))
-        } else if has(0, b"\x08") {
-            // Field 1, the IR version, with which ONNX writers begin.
-            onnx::Model::parse(bytes).map(Box::new).map(Self::Onnx)
-        } else {
-            onnx::Model::parse(bytes)
-                .map(Box::new)
-                .map(Self::Onnx)
-                .map_err(|_| foreign("its content is unknown"))
-        }
+/// For the operands of an operator, by its name in TFLite or NNAPI.
+fn check_axes(op: &str, mut shapes: impl Iterator<Item = Shape>) -> Refusable<()> {
+    let is_long = |shape: Shape| shape.iter().any(|&size| size > LONGEST_ENUMERATED);
+    match shapes.any(is_long) && ENUMERATING.iter().any(|word| op.contains(word)) {
+        true => Err(format!("it has an axis of over {LONGEST_ENUMERATED} elements")),
+        false => Ok(()),
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::Hash;
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use crate::sync::Mutex;
 use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::Xxh3;
@@ -15,7 +16,7 @@ use crate::error::Result;
 use crate::formats::sealed::{CACHE_ENTRY, seal, unseal};
 use crate::log::{self, Level};
 
-const LARGE_FILE: u64 = 4 << 20;
+pub const LARGE_FILE: u64 = 4 << 20;
 const SUFFIX: &str = ".npucache";
 const DRIVER_FOLDER: &str = "npuasync-drivers";
 
@@ -48,6 +49,18 @@ struct Entry {
 pub struct Made<T> {
     pub value: T,
     pub is_lasting: bool,
+}
+
+/// An entry that stays readable, even once it is evicted.
+pub struct Kept {
+    file: Mutex<File>,
+    key: String,
+}
+
+impl Kept {
+    pub fn read(&self) -> Option<Bytes> {
+        decode(&self.file.lock(), &self.key)
+    }
 }
 
 pub fn key(parts: impl Hash) -> String {
@@ -108,6 +121,17 @@ impl Cache {
         Ok((value, state))
     }
 
+    /// Stores what `make` gives, of about `len` bytes, unless that is done. It is not read.
+    pub fn keep(&self, key: &str, len: u64, make: impl FnOnce() -> Result<Bytes>) -> Option<Kept> {
+        // It must not push out what was compiled from it.
+        let path = self.path(key).filter(|_| len <= self.limit / 4)?;
+        let file = open(&path).or_else(|| {
+            self.get_or_make(key, || Ok(Made { value: make()?, is_lasting: true })).ok()?;
+            open(&path)
+        })?;
+        Some(Kept { file: file.into(), key: key.into() })
+    }
+
     /// Of a file's content. A large one is read only if its stamp is new.
     pub fn digest(&self, file: &Stamped) -> Result<String> {
         let read = || Ok(Made { value: key(file.digest()?), is_lasting: true });
@@ -164,11 +188,19 @@ fn remove_unused(path: &Path) -> std::io::Result<()> {
 }
 
 fn read<T: Message + Default>(path: &Path, key: &str) -> Option<T> {
+    decode(&open(path)?, key)
+}
+
+fn open(path: &Path) -> Option<File> {
     let file = File::open(path).ok()?;
     file.metadata().ok().filter(is_trusted)?;
     file.set_modified(SystemTime::now()).ok();
+    Some(file)
+}
+
+fn decode<T: Message + Default>(mut file: &File, key: &str) -> Option<T> {
     let mut bytes = Vec::new();
-    (&file).read_to_end(&mut bytes).ok()?;
+    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).ok()?;
     let entry: Entry = unseal(CACHE_ENTRY, &bytes.into()).ok()?;
     T::decode(entry.content).ok().filter(|_| entry.key == key)
 }

@@ -10,7 +10,7 @@ use crate::graph::Refusable;
 
 pub const CPU: &str = "cpu";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Libraries {
     pub onnxruntime: Location,

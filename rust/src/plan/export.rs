@@ -26,18 +26,14 @@ impl Plan {
             axes: self.batcher.as_ref().map(|batcher| batcher.axes.clone()),
             ..Export::default()
         };
-        match &self.origin {
-            Origin::Precompiled { .. } => {
-                return Err(Error::Unsupported(
-                    "the model came precompiled, so it has no portable form to export; deploy its own file".into(),
-                ));
-            }
-            Origin::Cpu(model) => export.model = model.bytes()?,
-            Origin::Device(variants) => {
-                (export.model, export.target) =
-                    (variants.target.model.bytes()?, variants.target.accelerator.target());
-                (export.builds, export.verdicts) = variants.builds()?;
-            }
+        let precompiled = || {
+            let why = "the model came precompiled, so it has no portable form to export; deploy its own file";
+            Error::Unsupported(why.into())
+        };
+        export.model = self.portable().ok_or_else(precompiled)?.bytes()?;
+        if let Origin::Device(variants) = &self.origin {
+            export.target = variants.target.accelerator.target();
+            (export.builds, export.verdicts) = variants.builds()?;
         }
         write_atomically(path, &seal(EXPORT, &export), false)
     }

@@ -1,18 +1,18 @@
 //! Reading and writing whole files.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::hash::Hash;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{Error, Result};
 use crate::tensor::Memory;
+
+const MAX_BYTES: u64 = 64 << 30;
 
 /// A file that is read again later, and must then be the same.
 #[derive(Clone)]
@@ -22,16 +22,14 @@ pub struct Stamped {
     modified: Option<SystemTime>,
     /// The inode, and when it last changed. No program can set that time back.
     identity: Option<(u64, Duration)>,
-    held: Option<Arc<Mutex<File>>>,
 }
 
 impl Stamped {
     pub fn new(path: &Path) -> Result<Self> {
         let metadata = path.metadata().map_err(|error| Error::file(path, &error))?;
         if !metadata.is_file() {
-            return Err(Error::Model(format!(
-                "{path:?} is a folder, pipe or device, not a model file"
-            )));
+            let what = if metadata.is_dir() { "a folder" } else { "a pipe or device" };
+            return Err(Error::Model(format!("{path:?} is {what}, not a model file")));
         }
         #[cfg(unix)]
         let identity = {
@@ -48,18 +46,11 @@ impl Stamped {
             len: metadata.len(),
             modified: metadata.modified().ok(),
             identity,
-            held: None,
         })
     }
 
     pub fn open(&self) -> Result<File> {
         File::open(&self.path).map_err(|error| Error::file(&self.path, &error))
-    }
-
-    /// From now on it is read as it is, even once it is deleted or another takes its name.
-    pub fn hold(&mut self) -> Result<()> {
-        let file = self.open()?;
-        self.check_unchanged().map(|()| self.held = Some(Arc::new(file.into())))
     }
 
     /// Whether its path still leads to it.
@@ -69,12 +60,7 @@ impl Stamped {
     }
 
     pub fn check_unchanged(&self) -> Result<()> {
-        let is_same = |now: Metadata| (now.len(), now.modified().ok()) == (self.len, self.modified);
-        match self
-            .held
-            .as_ref()
-            .map_or_else(|| self.is_in_place(), |file| file.lock().metadata().is_ok_and(is_same))
-        {
+        match self.is_in_place() {
             true => Ok(()),
             false => Err(Error::Model(format!(
                 "{:?} has changed since it was opened; compile it again",
@@ -84,18 +70,15 @@ impl Stamped {
     }
 
     pub fn read(&self) -> Result<Bytes> {
-        let read = |file: &mut File| {
-            // Not mapped: a mapped file that someone truncates kills the process.
-            let mut memory = Memory::allocate(self.len as usize)?;
-            let read = file.rewind().and_then(|()| file.read_exact(memory.fill(0)));
-            read.map(|()| Bytes::from_owner(memory))
-                .map_err(|error| Error::file(&self.path, &error))
-        };
-        let bytes = match &self.held {
-            Some(file) => read(&mut file.lock()),
-            None => read(&mut self.open()?),
-        };
-        self.check_unchanged().and(bytes)
+        if self.len > MAX_BYTES {
+            let (path, limit) = (&self.path, MAX_BYTES >> 30);
+            return Err(Error::Model(format!("{path:?} is over the limit of {limit} GiB")));
+        }
+        // Not mapped: a mapped file that someone truncates kills the process.
+        let mut memory = Memory::allocate(self.len as usize)?;
+        let read = self.open()?.read_exact(memory.fill(0));
+        self.check_unchanged()?;
+        read.map(|()| Bytes::from_owner(memory)).map_err(|error| Error::file(&self.path, &error))
     }
 
     pub fn stamp(&self) -> impl Hash {

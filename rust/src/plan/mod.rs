@@ -5,6 +5,7 @@ mod build;
 mod cache;
 mod chain;
 mod check;
+mod content;
 mod devices;
 mod difference;
 mod export;
@@ -17,6 +18,7 @@ mod placement;
 mod portable;
 mod precompiled;
 mod recipe;
+mod recovery;
 pub mod sample;
 mod stages;
 mod target;
@@ -37,15 +39,13 @@ pub use recipe::Shapes;
 pub use validate::{Signature, deliver};
 pub use verify::Report;
 
-use crate::backends::qnn::{Driver, Vote};
-use crate::backends::{Allocator, Executable, Load};
+use crate::backends::{Allocator, Executable, Load, Performance};
 use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
 use batching::Axes;
-use cache::CacheState;
-use placement::Partition;
 use portable::{Format, Portable};
+use precompiled::Precompiled;
 use variants::{Variants, shapes_of};
 
 pub struct Plan {
@@ -62,12 +62,12 @@ pub struct Plan {
 }
 
 enum Origin {
-    Precompiled {
-        _vote: Option<Arc<Vote>>,
-    },
     Cpu(Box<Portable>),
-    /// The same as the executable.
+    /// The same as the executable, like the next.
     Device(Arc<Variants>),
+    Precompiled(Arc<Precompiled>),
+    #[cfg(test)]
+    Test,
 }
 
 /// Shapes that have no variant yet.
@@ -93,33 +93,8 @@ impl Plan {
 
     #[cfg(test)]
     pub fn for_test(device: &'static str, executable: impl Executable + 'static) -> Self {
-        let status = Status::new(device, Placement::default(), CacheState::Off);
-        Self::new(
-            Arc::new(executable),
-            status,
-            Options::default(),
-            Origin::Precompiled { _vote: None },
-        )
-    }
-
-    fn precompiled(
-        driver: &'static Driver,
-        executable: Arc<dyn Executable>,
-        partitions: Vec<Partition>,
-        options: Options,
-    ) -> Result<Self> {
-        let check = Some("not checked: a precompiled model has no form that the CPU runs".into());
-        let (device, placement) = (driver.device.id, Placement { partitions, check });
-        if !options.falls_back() {
-            placement.require_device(device)?;
-        }
-        let (status, vote) = (
-            Status::new(device, placement, CacheState::Off),
-            Vote::cast(driver, options.performance()),
-        );
-        let plan = Self::new(executable, status, options, Origin::Precompiled { _vote: vote });
-        let plan = Self { allocator: Some(driver), ..plan };
-        plan.options.listed_shapes(&plan.signature()).map(|_| plan)
+        let status = Status::new(device, Placement::default(), cache::CacheState::Off);
+        Self::new(Arc::new(executable), status, Options::default(), Origin::Test)
     }
 
     /// Compiles what is known ahead, and warms it up on the sample.
@@ -188,9 +163,9 @@ impl Plan {
 
     fn portable(&self) -> Option<&Portable> {
         match &self.origin {
-            Origin::Precompiled { .. } => None,
             Origin::Cpu(model) => Some(model),
             Origin::Device(variants) => Some(&variants.target.model),
+            _ => None,
         }
     }
 
@@ -199,9 +174,7 @@ impl Plan {
         let cache = &self.options.cache;
         Ok(match &self.origin {
             Origin::Device(variants) => Some(variants.target.digest.clone()),
-            Origin::Cpu(model) if cache.limit > 0 => {
-                Some(model.whole_digest(model.digest(cache)?, &model.external_files()?, cache)?)
-            }
+            Origin::Cpu(model) if cache.limit > 0 => Some(model.digest(cache)?),
             _ => None,
         })
     }
@@ -236,7 +209,7 @@ impl Plan {
     /// What `prepare` should compile for these inputs, on another thread than a worker.
     pub fn lacks(&self, inputs: &[TensorRef]) -> Option<Lack> {
         let Origin::Device(variants) = &self.origin else { return None };
-        Some(Lack { shapes: variants.lacks(inputs)?, must_wait: !variants.answers_meanwhile })
+        variants.lacks(inputs)
     }
 
     pub fn prepare(&self, shapes: &Shapes) -> Result<()> {
@@ -256,6 +229,19 @@ impl Plan {
             _ => self.executable.clone(),
         };
         zero_rows::answer(&*rows, inputs, load).ok_or(error)
+    }
+
+    pub fn set_performance(&self, performance: Performance) -> Result<()> {
+        let voter = match &self.origin {
+            Origin::Device(variants) => variants.target.accelerator.voter(),
+            Origin::Precompiled(model) => Some(&model.voter),
+            _ => return Ok(()),
+        };
+        let fixed = || {
+            let why = "compiles the performance mode in; compile a session for each mode";
+            Error::Unsupported(format!("{} {why}", self.device()))
+        };
+        voter.ok_or_else(fixed).map(|voter| voter.vote(Some(performance)))
     }
 
     pub fn rest(&self) {

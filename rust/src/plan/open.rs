@@ -1,23 +1,24 @@
 //! From a file or bytes to a plan, by what they hold.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::cache::CacheState;
+use super::content::{Content, ExternalData};
 use super::devices::Wanted;
 use super::files::Stamped;
-use super::placement::{Partition, Placement, Status};
-use super::portable::{Content, Format, Portable};
+use super::placement::{Placement, Status};
+use super::portable::{Format, Portable};
+use super::precompiled::Loader;
 use super::recipe::Export;
 use super::target::Target;
 use super::variants::Variants;
-use super::{CPU, Libraries, Options, Origin, Plan, Signature, precompiled};
-use crate::backends::qnn;
+use super::{CPU, Libraries, Options, Origin, Plan, Signature};
 use crate::error::{Error, Result};
 use crate::formats::sealed::{EXPORT, unseal};
-use crate::formats::{Model, nnapi, onnx, select_graph, tflite};
+use crate::formats::{Kind, nnapi, tflite};
 use crate::graph::Label;
 
 pub enum Source {
@@ -38,72 +39,72 @@ impl Plan {
     pub fn open(source: Source, options: Options, libraries: Libraries) -> Result<Self> {
         let opening =
             Opening { wanted: Wanted::parse(&options.device)?, options, libraries, export: None };
-        let file = match source {
-            Source::Bytes(bytes) => return opening.identify(bytes, None),
-            Source::Nnapi(parts) => return opening.identify(parts.assemble()?.seal().into(), None),
-            Source::File(path) => Stamped::new(&path)?,
-        };
-        match onnx::plain_labels(file.open()?, file.len) {
-            Some(labels) => opening.portable(Format::Onnx, Content::File(file), labels),
-            None => opening.identify(file.read()?, Some(file)),
-        }
+        opening.identify(match source {
+            Source::Bytes(bytes) => Content::Bytes(bytes),
+            Source::Nnapi(parts) => Content::Bytes(parts.assemble()?.seal().into()),
+            Source::File(path) => Content::File(Stamped::new(&path)?),
+        })
     }
 }
 
 impl Opening {
-    fn identify(mut self, bytes: Bytes, file: Option<Stamped>) -> Result<Plan> {
-        let content = |bytes| file.clone().map_or(Content::Bytes(bytes), Content::File);
-        match Model::identify(bytes)? {
-            Model::Export(bytes) if self.export.is_none() => {
-                let export: Export = unseal(EXPORT, &bytes)?;
+    fn identify(mut self, content: Content) -> Result<Plan> {
+        let whole = ExternalData::default();
+        match content.kind()? {
+            Kind::Export if self.export.is_none() => {
+                let export: Export = unseal(EXPORT, &content.read()?)?;
                 self.options.complete_from(&export);
                 let exported_axes = export.axes.clone();
-                let model = self.export.insert(export).model.clone();
-                self.identify(model, None).map(|plan| Plan { exported_axes, ..plan })
+                let model = Content::Bytes(self.export.insert(export).model.clone());
+                self.identify(model).map(|plan| Plan { exported_axes, ..plan })
             }
-            Model::Export(_) => Err(Error::Model("the export holds another export".into())),
-            Model::QnnContext(binary) => {
-                let context =
-                    qnn::Context::load(&self.libraries.qnn, &binary, self.wanted.qnn_unit()?)?;
-                let names = context.graph_names();
-                let index = select_graph(&names, self.options.graph.as_deref(), "graph")?;
-                let graph = Arc::new(qnn::Graph::retrieve(&context, index)?);
-                let label = Label { name: names[index].clone(), op: "QNN graph".into() };
-                let partitions = vec![Partition::new(context.driver.device.id, &[label], None)];
-                Plan::precompiled(context.driver, graph, partitions, self.options)
-            }
-            Model::Nnapi(sealed) => {
-                let labels = nnapi::Model::unseal(&sealed)?.labels();
-                self.portable(Format::Nnapi, Content::Bytes(sealed), labels)
-            }
-            Model::Tflite(bytes) => {
-                let labels =
-                    tflite::Model::parse(&bytes, self.options.graph.as_deref())?.labels()?;
-                self.portable(Format::Tflite, content(bytes), labels)
-            }
-            Model::Onnx(model) if file.is_none() && !model.external_files()?.is_empty() => {
-                Err(Error::Model(
-                    "the model keeps its weights in other files; pass its path, not its bytes"
-                        .into(),
-                ))
-            }
-            Model::Onnx(model) if model.is_precompiled() => {
-                let folder = file.as_ref().and_then(|file| file.path.parent());
-                precompiled::assemble(
-                    &model,
-                    folder,
-                    self.wanted.qnn_unit()?,
-                    self.options,
-                    &self.libraries,
+            Kind::Export => Err(Error::Model("the export holds another export".into())),
+            Kind::QnnContext => self.loader()?.open_binary(content),
+            Kind::NnapiBlob => {
+                let model =
+                    nnapi::Parts { blob: content.read()?, ..Default::default() }.assemble()?;
+                self.portable(
+                    Format::Nnapi,
+                    Content::Bytes(model.seal().into()),
+                    whole,
+                    model.labels(),
                 )
             }
-            Model::Onnx(model) => {
-                self.portable(Format::Onnx, content(model.bytes.clone()), model.labels())
+            Kind::Nnapi => {
+                let labels = nnapi::Model::unseal(&content.read()?)?.labels();
+                self.portable(Format::Nnapi, content, whole, labels)
+            }
+            Kind::Tflite => {
+                let graph = self.options.graph.as_deref();
+                let labels = tflite::Model::parse(&content.read()?, graph)?.labels()?;
+                self.portable(Format::Tflite, content, whole, labels)
+            }
+            kind @ (Kind::Onnx | Kind::PerhapsOnnx) => {
+                let outline = content.outline().map_err(|error| kind.explain(error))?;
+                let data = content.external_data(&outline)?;
+                match outline.is_precompiled() {
+                    true => self.loader()?.open_onnx(content, data),
+                    false => self.portable(Format::Onnx, content, data, outline.labels),
+                }
             }
         }
     }
 
-    fn portable(self, format: Format, content: Content, labels: Vec<Label>) -> Result<Plan> {
+    fn loader(self) -> Result<Loader> {
+        Ok(Loader {
+            unit: self.wanted.qnn_unit()?,
+            options: self.options,
+            libraries: self.libraries,
+        })
+    }
+
+    fn portable(
+        self,
+        format: Format,
+        content: Content,
+        data: ExternalData,
+        labels: Vec<Label>,
+    ) -> Result<Plan> {
         let Self { wanted, options, libraries, export } = self;
         let (graph, threads) = (options.graph.clone(), options.threads);
         if format != Format::Tflite && graph.is_some() {
@@ -112,15 +113,8 @@ impl Opening {
             ));
         }
         let accelerator = wanted.accelerator(&libraries, &options)?;
-        let model = Portable {
-            format,
-            content,
-            labels,
-            graph,
-            threads,
-            libraries,
-            weights: OnceLock::new(),
-        };
+        let model =
+            Portable { format, content, labels, graph, threads, libraries, data, copy: None };
         let accelerator = match accelerator.map_err(|reason| (model.load(), reason)) {
             Ok(accelerator) => accelerator,
             Err((Ok(executable), reason)) => {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use super::CPU;
 use super::cache::CacheState;
@@ -34,6 +34,10 @@ pub enum Warning {
     Fallback,
     /// A request fell back because of what its inputs held.
     Values,
+    /// Or because the device was lost each time that it ran.
+    Fatal,
+    /// The device was lost, and has not come back.
+    Lost,
     ManyShapes,
 }
 

@@ -1,12 +1,12 @@
 //! An ONNX, TFLite or NNAPI model, and what its engine does for us.
 
-use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::cache::{self, Cache};
+use super::cache::{self, Cache, Kept, LARGE_FILE};
+use super::content::{Content, ExternalData};
 use super::files::Stamped;
 use super::recipe::Shapes;
 use super::{Libraries, sample};
@@ -23,12 +23,6 @@ pub enum Format {
     Nnapi,
 }
 
-pub enum Content {
-    /// Read only when needed, which a warm start does not.
-    File(Stamped),
-    Bytes(Bytes),
-}
-
 pub struct Portable {
     pub format: Format,
     pub content: Content,
@@ -37,8 +31,9 @@ pub struct Portable {
     pub graph: Option<String>,
     pub threads: Option<usize>,
     pub libraries: Libraries,
-    /// The files with its external data, once known.
-    pub weights: OnceLock<Vec<Stamped>>,
+    pub data: ExternalData,
+    /// For when its files have changed.
+    pub copy: Option<Kept>,
 }
 
 /// A model at fixed shapes.
@@ -54,62 +49,53 @@ enum Source {
 }
 
 impl Portable {
-    fn folder(&self) -> Option<&Path> {
-        if let Content::File(file) = &self.content { file.path.parent() } else { None }
-    }
-
-    fn own_bytes(&self) -> Result<Bytes> {
-        match &self.content {
-            Content::File(file) => file.read(),
-            Content::Bytes(bytes) => Ok(bytes.clone()),
-        }
-    }
-
-    pub fn external_files(&self) -> Result<Vec<String>> {
-        Ok(match self.format {
-            Format::Onnx => {
-                onnx::Model::parse(self.own_bytes()?)?.external_files()?.into_iter().collect()
-            }
-            Format::Tflite | Format::Nnapi => Vec::new(),
-        })
-    }
-
-    /// Of the model's own file.
+    /// Of the model with its weights.
     pub fn digest(&self, cache: &Cache) -> Result<String> {
-        match &self.content {
-            Content::File(file) => cache.digest(file),
-            Content::Bytes(bytes) => Ok(cache::key(xxh3_128(bytes))),
-        }
+        let own = match &self.content {
+            Content::File(file) => cache.digest(file)?,
+            Content::Bytes(bytes) => cache::key(xxh3_128(bytes)),
+        };
+        let weights = self.data.files().map(|file| cache.digest(file));
+        Ok(cache::key((own, weights.collect::<Result<Vec<_>>>()?)))
     }
 
-    /// From its `digest` and its `external_files`.
-    pub fn whole_digest(&self, own: String, names: &[String], cache: &Cache) -> Result<String> {
-        let stamp =
-            |name: &String| Stamped::new(&self.folder().unwrap_or(Path::new("")).join(name));
-        let files = names.iter().map(stamp).collect::<Result<_>>()?;
-        let weights = self.weights.get_or_init(|| files).iter().map(|file| cache.digest(file));
-        Ok(cache::key((own, weights.collect::<Result<Vec<_>>>()?)))
+    fn files(&self) -> impl Iterator<Item = &Stamped> {
+        let own = if let Content::File(file) = &self.content { Some(file) } else { None };
+        own.into_iter().chain(self.data.files())
+    }
+
+    fn file_bytes(&self) -> u64 {
+        self.files().map(|file| file.len).sum()
+    }
+
+    /// Makes it independent of what becomes of its files, unless it cannot be put in one. A large
+    /// model's copy lies in the cache, so that it takes no memory and a warm start need not read it.
+    pub fn keep(&mut self, digest: &str, cache: &Cache) {
+        if self.file_bytes() >= LARGE_FILE {
+            self.copy =
+                cache.keep(&cache::key(("model", digest)), self.file_bytes(), || self.bytes());
+        }
+        if self.copy.is_none()
+            && let Ok(bytes) = self.bytes()
+        {
+            (self.content, self.data) = (Content::Bytes(bytes), ExternalData::default());
+        }
     }
 
     /// The model with all its weights inside.
     pub fn bytes(&self) -> Result<Bytes> {
-        let bytes = self.own_bytes()?;
-        match self.folder().filter(|_| self.format == Format::Onnx) {
-            Some(folder) if !onnx::Model::parse(bytes.clone())?.external_files()?.is_empty() => {
-                let whole = self.onnxruntime()?.embed_weights(&bytes, folder).map_err(|error| {
-                    Error::Unsupported(format!(
-                        "its weights cannot be put in one file of up to 2 GiB: {error}"
-                    ))
-                });
-                self.weights
-                    .get()
-                    .into_iter()
-                    .flatten()
-                    .try_for_each(Stamped::check_unchanged)
-                    .and(whole)
-            }
-            _ => Ok(bytes),
+        self.gather().or_else(|error| self.copy.as_ref().and_then(Kept::read).ok_or(error))
+    }
+
+    fn gather(&self) -> Result<Bytes> {
+        if self.data.files().next().is_none() {
+            return self.content.read();
+        } else if self.file_bytes() > onnx::MAX_BYTES {
+            let why = "a model of over 2 GiB runs only on the CPU, and cannot be exported";
+            return Err(Error::Unsupported(why.into()));
         }
+        let (model, weights) = (self.content.read()?, self.data.read()?);
+        self.onnxruntime()?.embed_weights(&model, &weights)
     }
 
     fn onnxruntime(&self) -> Result<&'static onnxruntime::Engine> {
@@ -139,12 +125,12 @@ impl Portable {
     pub fn declared_specs(&self) -> Result<Option<[Vec<TensorSpec>; 2]>> {
         Ok(match self.format {
             Format::Nnapi => {
-                let model = nnapi::Model::unseal(&self.own_bytes()?)?;
+                let model = nnapi::Model::unseal(&self.content.read()?)?;
                 Some([model.specs(&model.inputs), model.specs(&model.outputs)])
             }
             Format::Tflite if !self.has_engine() => {
                 let tflite::Interface { inputs, outputs, .. } =
-                    tflite::Model::parse(&self.own_bytes()?, self.graph.as_deref())?.interface;
+                    tflite::Model::parse(&self.content.read()?, self.graph.as_deref())?.interface;
                 Some(
                     [inputs, outputs]
                         .map(|side| side.into_iter().map(|endpoint| endpoint.spec).collect()),
@@ -157,12 +143,12 @@ impl Portable {
     /// The whole model on the CPU, as it came.
     pub fn load(&self) -> Result<Arc<dyn Executable>> {
         match (&self.content, self.format) {
-            (Content::File(file), Format::Onnx) if file.is_in_place() => {
-                let loaded = onnxruntime::Onnx::load(
-                    self.onnxruntime()?,
-                    onnxruntime::Source::File(&file.path),
-                    self.threads,
-                );
+            (Content::File(file), Format::Onnx)
+                if self.copy.is_none() || self.files().all(Stamped::is_in_place) =>
+            {
+                let (source, weights) = (onnxruntime::Source::File(&file.path), self.data.read()?);
+                let loaded =
+                    onnxruntime::Onnx::load(self.onnxruntime()?, source, &weights, self.threads);
                 file.check_unchanged()?;
                 Ok(Arc::new(loaded?))
             }
@@ -178,8 +164,7 @@ impl Portable {
     fn load_bytes(&self, bytes: Bytes, graph: Option<&str>) -> Result<Arc<dyn Executable>> {
         Ok(match self.format {
             Format::Onnx => {
-                let source = onnxruntime::Source::Bytes { model: &bytes, folder: None };
-                Arc::new(onnxruntime::Onnx::load(self.onnxruntime()?, source, self.threads)?)
+                Arc::new(onnxruntime::Onnx::from_bytes(self.onnxruntime()?, &bytes, self.threads)?)
             }
             Format::Nnapi => Arc::new(onnxruntime::Translated::load(
                 self.onnxruntime()?,

@@ -1,21 +1,50 @@
-//! An ONNX model whose `EPContext` nodes run on QNN, and whose other nodes run on the CPU.
+//! A QNN context binary, or an ONNX model whose `EPContext` nodes run on QNN and whose other nodes
+//! run on the CPU.
 
-use std::path::{Component, Path};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
+use super::cache::CacheState;
 use super::chain::Chain;
-use super::files::Stamped;
-use super::placement::Partition;
-use super::{CPU, Libraries, Options, Plan};
-use crate::backends::qnn::{Context, Graph, Unit};
-use crate::backends::{Executable, onnxruntime};
+use super::content::{Content, ExternalData};
+use super::placement::{Partition, Placement, Status};
+use super::recovery::{Revivable, try_out};
+use super::{CPU, Libraries, Options, Origin, Plan};
+use crate::backends::qnn::{Context, Driver, Graph, Unit, Voter};
+use crate::backends::{Executable, Load, onnxruntime};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{ContextNode, ContextSource, Model, Stage};
 use crate::formats::{not_numeric, select_graph};
 use crate::graph::Label;
-use crate::tensor::TensorSpec;
+use crate::tensor::{TensorRef, TensorSpec, Tensors};
+
+pub struct Precompiled {
+    loaded: Revivable<Box<dyn Executable>>,
+    load: Box<dyn Fn() -> Result<Assembly> + Send + Sync>,
+    inputs: Vec<TensorSpec>,
+    outputs: Vec<TensorSpec>,
+    pub voter: Voter,
+}
+
+struct Assembly {
+    driver: &'static Driver,
+    executable: Box<dyn Executable>,
+    partitions: Vec<Partition>,
+}
+
+/// What loading needs besides the model.
+pub struct Loader {
+    pub unit: Option<Unit>,
+    pub options: Options,
+    pub libraries: Libraries,
+}
+
+struct Files {
+    model: Content,
+    data: ExternalData,
+    /// By the names that the model has for them.
+    binaries: HashMap<String, Content>,
+}
 
 /// A QNN graph with its inputs and outputs as the ONNX model knows them.
 struct Bound {
@@ -24,26 +53,108 @@ struct Bound {
     makes: Vec<TensorSpec>,
 }
 
-pub fn assemble(
-    model: &Model,
-    folder: Option<&Path>,
-    unit: Option<Unit>,
-    options: Options,
-    libraries: &Libraries,
-) -> Result<Plan> {
+impl Loader {
+    pub fn open_binary(self, binary: Content) -> Result<Plan> {
+        let binary = binary.held()?;
+        self.open(move |Self { unit, options, libraries }| {
+            let context = Context::load(&libraries.qnn, &binary.read()?, *unit)?;
+            let (names, driver) = (context.graph_names(), context.driver);
+            let index = select_graph(&names, options.graph.as_deref(), "graph")?;
+            let label = Label { name: names[index].clone(), op: "QNN graph".into() };
+            let partitions = vec![Partition::new(driver.device.id, &[label], None)];
+            Ok(Assembly {
+                driver,
+                executable: Box::new(Graph::retrieve(&context, index)?),
+                partitions,
+            })
+        })
+    }
+
+    pub fn open_onnx(self, model: Content, data: ExternalData) -> Result<Plan> {
+        let mut binaries = HashMap::new();
+        let held = model.clone().held()?;
+        for stage in Model::parse(held.read()?)?.stages()? {
+            if let Stage::Context(ContextNode { source: Some(ContextSource::File(name)), .. }) =
+                stage
+            {
+                let binary = Content::File(model.beside(&name)?).held()?;
+                binaries.insert(name, binary);
+            }
+        }
+        let files = Files { model: held, data, binaries };
+        self.open(move |loader| assemble(&files, loader))
+    }
+
+    fn open(
+        self,
+        load: impl Fn(&Self) -> Result<Assembly> + Send + Sync + 'static,
+    ) -> Result<Plan> {
+        let (options, load) = (self.options.clone(), Box::new(move || load(&self)));
+        let first = load().or_else(|error| if error.is_lost() { load() } else { Err(error) });
+        let Assembly { driver, executable, partitions } = first?;
+        let check = Some("not checked: a precompiled model has no form that the CPU runs".into());
+        let (device, placement) = (driver.device.id, Placement { partitions, check });
+        if !options.falls_back() {
+            placement.require_device(device)?;
+        }
+        let model = Arc::new(Precompiled {
+            inputs: executable.inputs().into(),
+            outputs: executable.outputs().into(),
+            loaded: Revivable::new(Ok(executable)),
+            load,
+            voter: Voter::new(driver, options.performance()),
+        });
+        let status = Status::new(device, placement, CacheState::Off);
+        let plan = Plan::new(model.clone(), status, options, Origin::Precompiled(model));
+        let plan = Plan { allocator: Some(driver), ..plan };
+        plan.options.listed_shapes(&plan.signature()).map(|_| plan)
+    }
+}
+
+impl Executable for Precompiled {
+    fn inputs(&self) -> &[TensorSpec] {
+        &self.inputs
+    }
+
+    fn outputs(&self) -> &[TensorSpec] {
+        &self.outputs
+    }
+
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let reload = || {
+            let executable = (self.load)()?.executable;
+            self.voter.vote(None);
+            try_out(&*executable).map(|()| executable)
+        };
+        self.loaded.run(load, |executable| executable.execute(inputs, load), reload)
+    }
+
+    fn rest(&self) {
+        self.loaded.get().iter().for_each(|executable| executable.rest());
+    }
+}
+
+fn assemble(files: &Files, Loader { unit, options, libraries }: &Loader) -> Result<Assembly> {
+    let (model, weights) = (&Model::parse(files.model.read()?)?, files.data.read()?);
     let stages = model.stages()?;
     let nodes = stages.iter().filter_map(|stage| match stage {
         Stage::Context(node) => Some(node),
         Stage::Cpu(_) => None,
     });
-    let load = |source| Context::load(&libraries.qnn, &read_binary(source, folder)?, unit);
+    let load = |source: &ContextSource| {
+        let binary = match source {
+            ContextSource::Embedded(binary) => binary.clone(),
+            ContextSource::File(name) => files.binaries[name].read()?,
+        };
+        Context::load(&libraries.qnn, &binary, *unit)
+    };
     let own: Vec<Option<Arc<Context>>> = nodes
         .clone()
         .map(|node| node.source.as_ref().map(load).transpose())
         .collect::<Result<_>>()?;
     let bound: Vec<Bound> = (nodes.zip(&own))
         .map(|(node, context)| {
-            bind(model, node, find_graph(node, context.as_ref(), &own, &options)?)
+            bind(model, node, find_graph(node, context.as_ref(), &own, options)?)
         })
         .collect::<Result<_>>()?;
     let driver = own.iter().flatten().next().expect("a graph was found").driver;
@@ -65,12 +176,9 @@ pub fn assemble(
             );
             let known: Vec<TensorSpec> =
                 nodes.reads.iter().filter_map(|name| chain.value(name).cloned()).collect();
-            let source = onnxruntime::Source::Bytes {
-                model: &model.extract(&known, &nodes.outputs)?,
-                folder,
-            };
+            let source = onnxruntime::Source::Bytes(&model.extract(&known, &nodes.outputs)?);
             let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
-            let part = onnxruntime::Onnx::load(engine, source, options.threads)?;
+            let part = onnxruntime::Onnx::load(engine, source, &weights, options.threads)?;
             let (reads, makes) = (part.inputs().to_vec(), part.outputs().to_vec());
             chain.push(Arc::new(part), &reads, makes)?;
         } else if let (Stage::Context(node), Some(Bound { graph, reads, makes })) =
@@ -82,21 +190,7 @@ pub fn assemble(
         }
     }
     model.output_names().try_for_each(|name| chain.expose(name))?;
-    Plan::precompiled(driver, Arc::new(chain), partitions, options)
-}
-
-fn read_binary(source: &ContextSource, folder: Option<&Path>) -> Result<Bytes> {
-    let name = match source {
-        ContextSource::Embedded(binary) => return Ok(binary.clone()),
-        ContextSource::File(name) => name,
-    };
-    let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    let refuse = |why: &str| Error::Model(format!("the model's context binary {name:?} {why}"));
-    if !Path::new(name).components().all(inside) {
-        return Err(refuse("lies outside the model's folder"));
-    }
-    let folder = folder.ok_or_else(|| refuse("is a file; pass the model's path, not its bytes"))?;
-    Stamped::new(&folder.join(name))?.read()
+    Ok(Assembly { driver, executable: Box::new(chain), partitions })
 }
 
 /// A node names its graph, except that scripts which wrap a one-graph binary name it freely.

@@ -127,8 +127,6 @@ pub struct Interface {
     pub inputs: Vec<Spec>,
     #[prost(message, repeated, tag = "2")]
     pub outputs: Vec<Spec>,
-    #[prost(string, repeated, tag = "3")]
-    pub external_files: Vec<String>,
 }
 
 #[derive(Clone, Message)]

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use super::build::Style;
 use super::cache::{self, Cache, CacheState, Made};
 use super::placement::Placement;
-use super::portable::{Content, Portable, Reading};
+use super::portable::{Portable, Reading};
 use super::recipe::{Build, Export, Interface, Shapes, Spec, Variant, Verdict, specs};
+use super::recovery::{Revivable, try_out};
 use super::stages::Guards;
-use super::{Options, sample};
+use super::{CPU, Options, sample};
 use crate::backends::{Accelerator, Binary, Executable};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, contain_panic};
 use crate::tensor::{Tensor, TensorSpec};
 
 pub struct Target {
@@ -32,7 +33,6 @@ pub struct Target {
 
 /// A variant that can run.
 pub struct Ready {
-    pub shapes: Shapes,
     pub executable: Arc<dyn Executable>,
     pub placement: Placement,
     pub verdict: Option<Verdict>,
@@ -40,18 +40,20 @@ pub struct Ready {
 
 /// The variants of one build.
 pub struct Group {
-    pub variants: Vec<Ready>,
+    pub shapes: Vec<Shapes>,
+    /// In the same order.
+    pub variants: Revivable<Vec<Ready>>,
     pub cache: CacheState,
     /// Whether it is on the CPU as no build could be made.
     pub has_failed: bool,
-    /// For an export, unless it can be had again without compiling.
+    /// Kept unless it can be had again without compiling.
     build: Option<Build>,
 }
 
 impl Interface {
     pub fn new(inputs: &[TensorSpec], outputs: &[TensorSpec]) -> Self {
         let stored = |specs: &[TensorSpec]| specs.iter().map(Spec::new).collect();
-        Self { inputs: stored(inputs), outputs: stored(outputs), external_files: Vec::new() }
+        Self { inputs: stored(inputs), outputs: stored(outputs) }
     }
 }
 
@@ -63,7 +65,7 @@ impl Target {
         options: &Options,
         export: Option<Export>,
     ) -> Result<(Self, CacheState)> {
-        let (own, mut cpu) = (model.digest(&options.cache)?, None);
+        let (digest, mut cpu) = (model.digest(&options.cache)?, None);
         let describe = || {
             let interface = match model.declared_specs()? {
                 Some([inputs, outputs]) => Interface::new(&inputs, &outputs),
@@ -72,27 +74,17 @@ impl Target {
                     Interface::new(loaded.inputs(), loaded.outputs())
                 }
             };
-            Ok(Made {
-                value: Interface { external_files: model.external_files()?, ..interface },
-                is_lasting: true,
-            })
+            Ok(Made { value: interface, is_lasting: true })
         };
         let (interface, state) = match &export {
             Some(export) => (export.interface.clone(), CacheState::Hit),
             None => options
                 .cache
-                .get_or_make(&cache::key(("interface", &own, &model.graph)), describe)?,
+                .get_or_make(&cache::key(("interface", &digest, &model.graph)), describe)?,
         };
-        let digest = model.whole_digest(own, &interface.external_files, &options.cache)?;
         let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
-        // Later shapes, and requests that fall back, must not depend on what becomes of the file.
-        let compiles_later =
-            options.shapes.is_empty() && inputs.iter().any(|spec| spec.fixed_shape().is_none());
-        match (compiles_later.then(|| model.bytes()), &mut model.content) {
-            (Some(Ok(bytes)), content) => *content = Content::Bytes(bytes),
-            (_, Content::File(file)) => file.hold()?,
-            _ => {}
-        }
+        // Later shapes, a lost device and requests that fall back all need it again.
+        model.keep(&digest, &options.cache);
         let (fallback, cache) = (options.falls_back(), options.cache.clone());
         let cpu = Mutex::new(cpu);
         Ok((
@@ -164,17 +156,29 @@ impl Target {
 
     /// The build of a group for a file, which may have shared weights that this host cannot load.
     pub fn deployable(&self, group: &Group) -> Result<Build> {
-        let shapes: Vec<Shapes> = group.variants.iter().map(|ready| ready.shapes.clone()).collect();
-        if shapes.len() > 1
+        if group.shapes.len() > 1
             && self.share_weights == Some(true)
             && !self.accelerator.shares_weights()
         {
-            return Ok(self.build(&shapes, Style::Shared)?.value);
+            return Ok(self.build(&group.shapes, Style::Shared)?.value);
         }
-        group
-            .build
-            .clone()
-            .map_or_else(|| Ok(self.obtain(&shapes, group.cache != CacheState::Rebuilt)?.0), Ok)
+        self.build_of(group)
+    }
+
+    fn build_of(&self, group: &Group) -> Result<Build> {
+        let obtain = || Ok(self.obtain(&group.shapes, group.cache != CacheState::Rebuilt)?.0);
+        group.build.clone().map_or_else(obtain, Ok)
+    }
+
+    /// For a group whose device was lost.
+    pub fn reload(&self, group: &Group, sample: Option<&[Tensor]>) -> Result<Vec<Ready>> {
+        let build = self.build_of(group)?;
+        if !build.variants.iter().any(Variant::uses_device) {
+            return Err(Error::device(self.accelerator.device().backend, "it compiles nothing"));
+        }
+        let variants = self.load(&build, sample)?;
+        let on_device = variants.iter().find(|ready| ready.placement.device() != CPU);
+        on_device.map_or(Ok(()), |ready| try_out(&*ready.executable)).map(|()| variants)
     }
 
     /// The shapes of each build that the export has for this device.
@@ -213,42 +217,49 @@ impl Target {
             let loaded = self.load(&build, sample);
             Ok::<_, Error>((loaded, build, state))
         };
-        let mut outcome = crate::error::contain_panic(|| attempt(true));
+        let mut outcome = contain_panic(|| attempt(true));
+        if let Err(error) | Ok((Err(error), ..)) = &outcome
+            && error.is_lost()
+        {
+            outcome = contain_panic(|| attempt(true));
+        }
         if let Ok((Err(Error::Model(_)), build, CacheState::Hit)) = &outcome {
             // Whole, but the driver or an engine does not take it.
             if self.exported_builds().all(|exported| exported.id != build.id) {
                 self.cache.remove(&self.key(group));
             }
-            outcome = crate::error::contain_panic(|| attempt(false))
+            outcome = contain_panic(|| attempt(false))
                 .map(|(loaded, build, _)| (loaded, build, CacheState::Rebuilt));
         }
-        match outcome.and_then(|(loaded, build, cache)| Ok((loaded?, build, cache))) {
-            Ok((variants, build, cache)) => {
-                let build = Some(build).filter(|_| !self.cache.contains(&self.key(group)));
-                Ok(Group { variants, cache, has_failed: false, build })
+        let (variants, build, cache) =
+            outcome.unwrap_or_else(|error| (Err(error), Build::default(), state));
+        let build =
+            Some(build).filter(|_| variants.is_ok() && !self.cache.contains(&self.key(group)));
+        let (variants, has_failed) = match variants {
+            Err(error) if !self.fallback => return Err(error),
+            Err(error) if self.model.needs_no_engine() && self.cpu().is_err() => return Err(error),
+            Err(error) if !error.is_lost() => {
+                let on_cpu = |_| self.on_cpu(self.fallen(&error), None);
+                (Ok(group.iter().map(on_cpu).collect::<Result<_>>()?), true)
             }
-            Err(error) if !self.fallback => Err(error),
-            Err(error) if self.model.needs_no_engine() && self.cpu().is_err() => Err(error),
-            Err(error) => {
-                let placement = Placement::on_cpu(&self.model.labels, &error.to_string());
-                let on_cpu = |shapes: &Shapes| self.on_cpu(shapes.clone(), placement.clone(), None);
-                Ok(Group {
-                    variants: group.iter().map(on_cpu).collect::<Result<_>>()?,
-                    cache: state,
-                    has_failed: true,
-                    build: None,
-                })
-            }
-        }
+            alive_or_lost => (alive_or_lost, false),
+        };
+        Ok(Group {
+            shapes: group.into(),
+            variants: Revivable::new(variants),
+            cache,
+            has_failed,
+            build,
+        })
     }
 
-    fn on_cpu(
-        &self,
-        shapes: Shapes,
-        placement: Placement,
-        verdict: Option<Verdict>,
-    ) -> Result<Ready> {
-        Ok(Ready { shapes, executable: self.cpu()?, placement, verdict })
+    /// Everything on the CPU, for this cause.
+    pub fn fallen(&self, cause: &Error) -> Placement {
+        Placement::on_cpu(&self.model.labels, &cause.to_string())
+    }
+
+    fn on_cpu(&self, placement: Placement, verdict: Option<Verdict>) -> Result<Ready> {
+        Ok(Ready { executable: self.cpu()?, placement, verdict })
     }
 
     fn load(&self, build: &Build, sample: Option<&[Tensor]>) -> Result<Vec<Ready>> {
@@ -264,9 +275,9 @@ impl Target {
         }
         let binary = self.load_binary(build)?;
         let ready = |variant: &Variant| {
-            let (shapes, mut placement) = (variant.shapes(), Placement::of(variant, self.id()));
+            let mut placement = Placement::of(variant, self.id());
             if !variant.uses_device() {
-                return self.on_cpu(shapes, placement, None);
+                return self.on_cpu(placement, None);
             }
             let verdict = self.verdict(build, variant, binary.as_deref(), sample)?;
             if verdict.failed {
@@ -279,11 +290,11 @@ impl Target {
             }
             placement.check = Some(verdict.summary.clone());
             match verdict.failed {
-                true => self.on_cpu(shapes, placement, Some(verdict)),
+                true => self.on_cpu(placement, Some(verdict)),
                 false => {
                     let executable =
                         Arc::new(self.chain(variant, binary.as_deref(), Guards::All)?);
-                    Ok(Ready { shapes, executable, placement, verdict: Some(verdict) })
+                    Ok(Ready { executable, placement, verdict: Some(verdict) })
                 }
             }
         };

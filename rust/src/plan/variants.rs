@@ -1,9 +1,11 @@
 //! A model on a device that needs fixed shapes: one variant for each set of input shapes.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
+use super::Lack;
 use super::cache::CacheState;
 use super::placement::{Placement, Status, Warning};
 use super::recipe::{Build, Shapes, Verdict};
@@ -73,7 +75,7 @@ impl Variants {
         let views: Option<Vec<TensorRef>> =
             sample.map(|sample| sample.iter().map(Tensor::view).collect());
         match views.and_then(|views| self.lacks(&views)) {
-            Some(shapes) => self.prepare(&[shapes]),
+            Some(lack) => self.prepare(&[lack.shapes]),
             None => {
                 self.release_cpu();
                 Ok(())
@@ -87,17 +89,28 @@ impl Variants {
         }
     }
 
+    fn sample(&self) -> Option<&[Tensor]> {
+        self.sample.get().map(|sample| &sample[..])
+    }
+
     pub fn prepare(&self, shapes: &[Shapes]) -> Result<()> {
-        let has = |group: &Arc<Group>| group.variants.iter().map(|ready| &ready.shapes).eq(shapes);
-        if self.groups.lock().iter().any(has) {
+        let has = |group: &&Arc<Group>| shapes.iter().all(|it| group.shapes.contains(it));
+        let known = self.groups.lock().iter().find(has).cloned();
+        if let Some(group) = known {
+            if group.variants.retry_at().is_some() {
+                // Requests have the CPU, and do not hear of a failure.
+                group.variants.revive(None, || self.reload(&group)).ok();
+            }
             return Ok(());
         }
-        let group = self.target.prepare(shapes, self.sample.get().map(|sample| &sample[..]));
+        let group = self.target.prepare(shapes, self.sample());
         self.release_cpu();
         let group = group?;
-        // The shapes of one request may be at fault, which it learns from the CPU.
-        if !(group.has_failed && self.declared.is_empty()) {
-            group.variants.iter().for_each(|ready| self.publish(ready, group.cache));
+        match group.variants.get() {
+            // The shapes of one request may be at fault, which it learns from the CPU.
+            Ok(_) if group.has_failed && self.declared.is_empty() => {}
+            Ok(variants) => variants.iter().for_each(|ready| self.publish(ready, group.cache)),
+            Err(loss) => self.publish_loss(&loss),
         }
         let mut groups = self.groups.lock();
         groups.push(group.into());
@@ -114,6 +127,24 @@ impl Variants {
         Ok(())
     }
 
+    fn reload(&self, group: &Group) -> Result<Vec<Ready>> {
+        let variants = self.target.reload(group, self.sample())?;
+        variants.iter().for_each(|ready| self.publish(ready, group.cache));
+        self.release_cpu();
+        Ok(variants)
+    }
+
+    fn publish_loss(&self, loss: &Error) {
+        self.status.update(self.target.fallen(loss), self.status.cache());
+        let text = format!("the model runs on the CPU until {} is back: {loss}", self.target.id());
+        self.status.warn_once(Warning::Lost, text);
+    }
+
+    /// Whether the CPU answers for a device that stays lost.
+    fn can_fall_back(&self) -> bool {
+        self.target.fallback && self.target.cpu().is_ok()
+    }
+
     fn publish(&self, ready: &Ready, cache: CacheState) {
         self.status.update(ready.placement.clone(), cache);
         if let Some(text) = ready.placement.fallback_warning(self.target.id()) {
@@ -124,22 +155,28 @@ impl Variants {
     /// A group, and the position of the variant in it.
     fn find(&self, inputs: &[TensorRef]) -> Option<(Arc<Group>, usize)> {
         let mut groups = self.groups.lock();
-        let fits = |ready: &Ready| {
-            ready.shapes.iter().zip(inputs).all(|(shape, input)| **shape == *input.shape)
+        let fits = |shapes: &Shapes| {
+            shapes.iter().zip(inputs).all(|(shape, input)| **shape == *input.shape)
         };
         let search = |(position, group): (usize, &Arc<Group>)| {
-            Some((position, group.variants.iter().position(fits)?))
+            Some((position, group.shapes.iter().position(fits)?))
         };
         let (position, variant) = groups.iter().enumerate().rev().find_map(search)?;
         groups[position..].rotate_left(1);
         Some((groups.last()?.clone(), variant))
     }
 
-    /// The shapes to compile for these inputs, if any.
-    pub fn lacks(&self, inputs: &[TensorRef]) -> Option<Shapes> {
-        let is_new =
-            self.declared.is_empty() && !self.is_emptied(inputs) && self.find(inputs).is_none();
-        is_new.then(|| shapes_of(inputs))
+    /// What to `prepare` for these inputs, if anything.
+    pub fn lacks(&self, inputs: &[TensorRef]) -> Option<Lack> {
+        let must_wait = match self.find(inputs) {
+            Some((group, _)) => {
+                let is_due = group.variants.retry_at()? <= Instant::now();
+                (is_due && self.can_fall_back()).then_some(false)?
+            }
+            None if self.declared.is_empty() && !self.is_emptied(inputs) => !self.answers_meanwhile,
+            None => return None,
+        };
+        Some(Lack { shapes: shapes_of(inputs), must_wait })
     }
 
     /// Zero rows leave nothing to compute.
@@ -150,20 +187,64 @@ impl Variants {
     /// Whether every request that it will ever take runs on the CPU.
     pub fn is_all_cpu(&self) -> bool {
         let is_cpu = |group: &Arc<Group>| {
-            group.variants.iter().all(|ready| ready.placement.device() == super::CPU)
+            let is_cpu = |ready: &Ready| ready.placement.device() == super::CPU;
+            group.variants.get().is_ok_and(|variants| variants.iter().all(is_cpu))
         };
         !self.declared.is_empty() && self.groups.lock().iter().all(is_cpu)
     }
 
     /// What is compiled now.
     pub fn builds(&self) -> Result<(Vec<Build>, Vec<Verdict>)> {
-        let groups = self.groups.lock().clone();
-        let compiled = groups
-            .iter()
-            .filter(|group| group.variants.iter().any(|ready| ready.verdict.is_some()));
-        let builds = compiled.map(|group| self.target.deployable(group)).collect::<Result<_>>()?;
-        let variants = groups.iter().flat_map(|group| &group.variants);
-        Ok((builds, variants.filter_map(|ready| ready.verdict.clone()).collect()))
+        let (groups, mut builds, mut verdicts) =
+            (self.groups.lock().clone(), Vec::new(), Vec::new());
+        for group in groups {
+            let before = verdicts.len();
+            let variants = group.variants.revive(None, || self.reload(&group))?;
+            verdicts.extend(variants.iter().filter_map(|ready| ready.verdict.clone()));
+            if verdicts.len() > before {
+                builds.push(self.target.deployable(&group)?);
+            }
+        }
+        Ok((builds, verdicts))
+    }
+
+    fn on_cpu(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        load.variables.inspect(|variables| variables.rewind());
+        self.target.cpu()?.execute(inputs, load)
+    }
+
+    fn run(
+        &self,
+        group: &Group,
+        variant: usize,
+        inputs: &[TensorRef],
+        load: Load,
+    ) -> Result<Tensors> {
+        if group.has_failed && self.declared.is_empty() {
+            let ready = &group.variants.get()?[variant];
+            return self.on_cpu(inputs, load).inspect(|_| self.publish(ready, group.cache));
+        } else if group.variants.retry_at().is_some() && self.can_fall_back() {
+            return self.on_cpu(inputs, load);
+        }
+        let run = |variants: &Vec<Ready>| variants[variant].executable.execute(inputs, load);
+        let (kind, why) = match group.variants.run(load, run, || self.reload(group)) {
+            // One request must not take the others of its batch along.
+            Err(Error::Input(why)) if self.target.fallback && !load.is_merged => {
+                (Warning::Values, why)
+            }
+            Err(loss) if loss.is_lost() && self.can_fall_back() => {
+                match group.variants.retry_at() {
+                    None => (Warning::Fatal, loss.to_string()),
+                    Some(_) => {
+                        self.publish_loss(&loss);
+                        return self.on_cpu(inputs, load);
+                    }
+                }
+            }
+            outcome => return outcome,
+        };
+        let text = || format!("a request ran on the CPU, as will others like it: {why}");
+        self.on_cpu(inputs, load).inspect(|_| self.status.warn_once(kind, text()))
     }
 }
 
@@ -177,30 +258,12 @@ impl Executable for Variants {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let on_cpu = || {
-            load.variables.inspect(|variables| variables.rewind());
-            self.target.cpu()?.execute(inputs, load)
-        };
         loop {
             return match self.find(inputs) {
-                Some((group, variant)) if group.has_failed && self.declared.is_empty() => {
-                    on_cpu().inspect(|_| self.publish(&group.variants[variant], group.cache))
+                Some((group, variant)) => self.run(&group, variant, inputs, load),
+                None if self.answers_meanwhile || self.is_emptied(inputs) => {
+                    self.on_cpu(inputs, load)
                 }
-                Some((group, variant)) => {
-                    match group.variants[variant].executable.execute(inputs, load) {
-                        // One request must not take the others of its batch along.
-                        Err(Error::Input(why)) if self.target.fallback && !load.is_merged => {
-                            on_cpu().inspect(|_| {
-                                let text = format!(
-                                    "a request ran on the CPU, as will others like it: {why}"
-                                );
-                                self.status.warn_once(Warning::Values, text);
-                            })
-                        }
-                        outcome => outcome,
-                    }
-                }
-                None if self.answers_meanwhile || self.is_emptied(inputs) => on_cpu(),
                 None if !self.declared.is_empty() => {
                     Err(unlisted(&self.target.inputs, &shapes_of(inputs), &self.declared))
                 }
@@ -214,8 +277,11 @@ impl Executable for Variants {
     }
 
     fn rest(&self) {
-        let latest = self.groups.lock().last().cloned();
-        latest.iter().flat_map(|group| &group.variants).for_each(|ready| ready.executable.rest());
+        let latest = self.groups.lock().last().and_then(|group| group.variants.get().ok());
+        latest
+            .iter()
+            .flat_map(|variants| variants.iter())
+            .for_each(|ready| ready.executable.rest());
         self.target.rest();
     }
 }

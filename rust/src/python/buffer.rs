@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::sync::Mutex;
 use numpy::PyArrayDescr;
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use super::call::{Call, Work};

@@ -26,7 +26,8 @@ pub enum Work {
     Open(Arc<Promise<Draft>>),
     Compile(Arc<Promise<Lane>>),
     Verify(Arc<Promise<Report>>),
-    Export(Arc<Promise<()>>),
+    /// Any other work on a plan.
+    Done(Arc<Promise<()>>),
     Discover(Arc<Promise<(Vec<Device>, Vec<Absence>)>>),
     Close(Arc<Lane>),
     /// Others may wait for the same, so it cannot be cancelled.
@@ -62,7 +63,7 @@ impl Call {
             Work::Open(promise) => promise.signal(),
             Work::Compile(promise) => promise.signal(),
             Work::Verify(promise) => promise.signal(),
-            Work::Export(promise) | Work::Idle(promise) => promise.signal(),
+            Work::Done(promise) | Work::Idle(promise) => promise.signal(),
             Work::Discover(promise) => promise.signal(),
             Work::Close(lane) => lane.freed.signal(),
         }
@@ -85,7 +86,7 @@ impl Call {
             }
             Work::Open(promise) => taken(promise)?.into_py_any(py),
             Work::Verify(promise) => reports::report(py, &taken(promise)?),
-            Work::Export(promise) => Ok(taken(promise).map(|()| py.None())?),
+            Work::Done(promise) => Ok(taken(promise).map(|()| py.None())?),
             Work::Compile(promise) => Session::new(py, taken(promise)?)?.into_py_any(py),
             Work::Discover(promise) => {
                 let (devices, absent) = taken(promise)?;
@@ -125,7 +126,7 @@ impl Call {
             Work::Open(promise) => give_up(promise),
             Work::Compile(promise) => give_up(promise),
             Work::Verify(promise) => give_up(promise),
-            Work::Export(promise) => give_up(promise),
+            Work::Done(promise) => give_up(promise),
             Work::Discover(promise) => give_up(promise),
             Work::Close(lane) => {
                 lane.abort_queued();

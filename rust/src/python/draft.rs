@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::sync::Mutex;
 use bytes::Bytes;
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -13,6 +13,7 @@ use super::inputs;
 use crate::error::{Error, Result};
 use crate::formats::nnapi::Parts;
 use crate::plan::{Libraries, Options, Plan, Source};
+use crate::process::threads;
 use crate::scheduler::{Input, Lane, Limits, Promise, background};
 use crate::tensor::Tensor;
 
@@ -107,6 +108,6 @@ impl Draft {
 /// Freeing a model can take long.
 impl Drop for Draft {
     fn drop(&mut self) {
-        self.plan.get_mut().take().into_iter().for_each(background::discard);
+        self.plan.get_mut().take().into_iter().for_each(threads::discard);
     }
 }

@@ -1,9 +1,9 @@
 //! The end of the process. Vendor libraries crash if their destructors run under a live call,
-//! and QNN also if they run in a forked child.
+//! and drivers also if they run in a forked child.
 
 use std::time::Duration;
 
-use crate::backends::qnn;
+use crate::backends::has_inherited_a_driver;
 use crate::scheduler::wind_down;
 
 const PATIENCE: Duration = Duration::from_secs(if cfg!(target_env = "gnu") { 2 } else { 30 });
@@ -15,7 +15,7 @@ pub fn register() {
 }
 
 extern "C" fn wait_for_drivers() {
-    if !wind_down(PATIENCE) || qnn::Driver::is_inherited() {
+    if !wind_down(PATIENCE) || has_inherited_a_driver() {
         skip_destructors();
     }
 }

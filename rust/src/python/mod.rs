@@ -6,7 +6,6 @@ mod draft;
 mod errors;
 mod exit;
 mod inputs;
-mod mailbox;
 mod outputs;
 mod port;
 mod reports;
@@ -17,6 +16,8 @@ mod waiter;
 mod extension {
     use pyo3::prelude::*;
 
+    use crate::process::fork;
+
     #[pymodule_export]
     use super::{
         buffer::Buffer,
@@ -26,10 +27,20 @@ mod extension {
         session::{Session, Variables, discover},
     };
 
-    /// For `os.register_at_fork`.
+    /// For `os.register_at_fork`, like the next two.
     #[pyfunction]
-    fn forked() {
-        crate::process::forked();
+    fn before_fork(py: Python) {
+        py.detach(fork::before);
+    }
+
+    #[pyfunction]
+    fn after_fork_in_parent() {
+        fork::after_in_parent();
+    }
+
+    #[pyfunction]
+    fn after_fork_in_child() {
+        fork::after_in_child();
     }
 
     #[pymodule_init]

@@ -5,6 +5,8 @@
 //! on. With much in flight it has the bell ring once for many results.
 
 use std::collections::VecDeque;
+use std::io::Write;
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,9 +16,8 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use slab::Slab;
 
 use super::call::Call;
-use super::mailbox::Mailbox;
 use super::waiter::Waiter;
-use crate::scheduler::{BRIEF, Backoff, WORTH_A_WORKER, in_burst};
+use crate::scheduler::{BRIEF, Backoff, Mailbox, WORTH_A_WORKER, in_burst};
 
 /// How much run time one ring of the bell may cover.
 const BATCH_TIME: Duration = Duration::from_micros(600);
@@ -165,9 +166,16 @@ impl Port {
         event_loop: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let socket = writer.call_method0("detach")?.extract()?;
+        // SAFETY: `detach` gave up the socket. Only `send` is used, which any stream socket has.
+        #[cfg(unix)]
+        let bell: TcpStream = unsafe { std::os::fd::FromRawFd::from_raw_fd(socket) };
+        // SAFETY: as above.
+        #[cfg(windows)]
+        let bell: TcpStream =
+            unsafe { std::os::windows::io::FromRawSocket::from_raw_socket(socket) };
         Ok(Self {
-            // SAFETY: `detach` gave up the socket.
-            mailbox: Arc::new(unsafe { Mailbox::new(socket) }),
+            // It fails only if the socket is full, so already ringing, or the loop is gone.
+            mailbox: Arc::new(Mailbox::new(move || _ = (&bell).write_all(&[0]))),
             reader,
             event_loop,
             watches: Slab::new(),

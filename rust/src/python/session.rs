@@ -163,7 +163,13 @@ impl Session {
     #[pyo3(signature = (path, as_context, /))]
     fn export(&self, path: PathBuf, as_context: bool) -> PyResult<Call> {
         let write = if as_context { plan::Plan::export_context } else { plan::Plan::export };
-        Ok(Call::new(Work::Export(self.lane.with_plan(move |plan| write(plan, &path))?)))
+        Ok(Call::new(Work::Done(self.lane.with_plan(move |plan| write(plan, &path))?)))
+    }
+
+    #[pyo3(signature = (mode, /))]
+    fn set_performance(&self, mode: &str) -> PyResult<Call> {
+        let mode = backends::Performance::parse(mode).unwrap_or_default();
+        Ok(Call::new(Work::Done(self.lane.with_plan(move |plan| plan.set_performance(mode))?)))
     }
 
     fn close(&self) -> Call {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
-use super::{Promise, background};
+use super::Promise;
 use crate::error::{Error, Result};
+use crate::process::threads;
 use crate::tensor::Buffer;
 
 pub struct Guarded {
@@ -78,7 +79,7 @@ impl Drop for Claim {
         drop(users);
         // Freeing a closed buffer calls the driver, which must not hold up the timer or a loop.
         if let Some(closed) = Arc::into_inner(guarded) {
-            background::discard(closed);
+            threads::discard(closed);
         }
         idle.map(|idle| idle.settle(Ok(())));
     }

@@ -7,6 +7,7 @@ mod burst;
 mod claims;
 mod lane;
 mod line;
+mod mailbox;
 mod pace;
 mod parking;
 mod promise;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 pub use burst::in_burst;
 pub use claims::{Claim, Guarded};
 pub use lane::{Lane, Limits, Overflow, Terms};
+pub use mailbox::Mailbox;
 pub use promise::{Listener, Promise, Signal};
 pub use request::{Input, Inputs, Operands, Request};
 pub use spin::{BRIEF, Backoff};
@@ -33,7 +35,7 @@ pub use worker::WORTH_A_WORKER;
 /// compile, `patience` to return. Tells whether they all did.
 pub fn wind_down(patience: Duration) -> bool {
     let give_up = Instant::now() + patience;
-    while queue::stop_all() || background::is_busy() {
+    while queue::stop_all() || crate::process::threads::is_busy() {
         if Instant::now() > give_up {
             return false;
         }

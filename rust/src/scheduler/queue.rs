@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use super::Request;
 use super::lane::{Loaded, Overflow};
@@ -238,7 +238,8 @@ impl Queue {
             (false, false) => has_company,
             _ => state.lone_tasks <= LULL,
         };
-        let load = Load { crowded, expected, ..Load::ALONE };
+        let load =
+            Load { crowded, expected, submitted: Some(pieces[0].request.submitted), ..Load::ALONE };
         Some(Task {
             pieces,
             model,

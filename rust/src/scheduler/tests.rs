@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use super::{Input, Lane, Limits, Operands, Overflow, Request, Signal, Terms};
 use crate::backends::{Executable, Load};

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::sync::{Condvar, Mutex, unpoisoned};
 
-use super::{Request, background};
+use super::Request;
 use crate::error::{Error, Result};
-use crate::process::PerProcess;
+use crate::process::{PerProcess, threads};
 
 /// The thread looks this often whether any alarm is left, and ends if none is.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub fn set(request: &Arc<Request>, (time, alarm): (Instant, Alarm)) -> Result<()
     let (timer, earlier) = TIMER.get();
     let mut timer = timer.lock();
     if timer.next_look.is_none() {
-        background::spawn("npuasync-timer", ring)?;
+        threads::spawn("npuasync-timer", ring)?;
     }
     timer.due.insert((time, Arc::as_ptr(request).addr(), alarm), Arc::downgrade(request));
     if timer.next_look.is_none_or(|next| time < next) {
@@ -48,21 +48,23 @@ pub fn forget(request: &Request, (time, alarm): (Instant, Alarm)) {
 }
 
 fn ring() {
-    let (timer, earlier) = TIMER.get();
-    let mut timer = timer.lock();
+    let (shared, earlier) = TIMER.get();
+    let mut timer = shared.lock();
     while let Some(first) = timer.due.first_entry() {
         let (&(time, _, alarm), now) = (first.key(), Instant::now());
         if time <= now {
             let request = first.remove();
-            MutexGuard::unlocked(&mut timer, || match (request.upgrade(), alarm) {
+            drop(timer);
+            match (request.upgrade(), alarm) {
                 (Some(request), Alarm::Deadline) => _ = request.abort(Error::Timeout),
                 (Some(request), Alarm::Ripe) => request.queue.ripen(&request),
                 (None, _) => {}
-            });
+            }
+            timer = shared.lock();
         } else {
             let next_look = time.min(now + LONGEST_SLEEP);
             timer.next_look = Some(next_look);
-            earlier.wait_until(&mut timer, next_look);
+            timer = unpoisoned(earlier.wait_timeout(timer, next_look - now)).0;
         }
     }
     timer.next_look = None;

@@ -9,15 +9,15 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
+use crate::sync::MutexGuard;
 
+use super::Request;
 use super::lane::Loaded;
 use super::queue::{Queue, State, Task};
 use super::run::Runner;
 use super::spin::{BRIEF, Backoff};
-use super::{Request, background};
 use crate::error::Result;
-use crate::process::cores;
+use crate::process::{cores, threads};
 
 const DOZE: Duration = Duration::from_millis(1);
 /// With less work than this for each running worker, another would arrive too late to help.
@@ -70,7 +70,7 @@ impl Queue {
             drop(state);
             thread.unpark();
         } else if crew.threads < crew.limit {
-            match background::spawn("npuasync-worker", || self.work()) {
+            match threads::spawn("npuasync-worker", || self.work()) {
                 Ok(()) => (crew.threads, crew.searching) = (crew.threads + 1, 1),
                 Err(error) if crew.threads == 0 => return Err(error),
                 Err(_) => {}
@@ -156,17 +156,15 @@ impl Queue {
             crew.idle.push(me.clone());
             crew.dozing += usize::from(doze);
             let device_is_idle = crew.running == 0;
-            MutexGuard::unlocked(&mut state, || {
-                if doze {
-                    return thread::park_timeout(DOZE);
-                }
-                if let Some(model) =
-                    std::mem::take(&mut last_model).upgrade().filter(|_| device_is_idle)
-                {
-                    model.plan().rest();
-                }
+            drop(state);
+            if doze {
+                thread::park_timeout(DOZE);
+            } else {
+                let last = std::mem::take(&mut last_model).upgrade();
+                last.filter(|_| device_is_idle).inspect(|model| model.plan().rest());
                 thread::park();
-            });
+            }
+            state = self.state.lock();
             let crew = &mut state.crew;
             crew.dozing -= usize::from(doze);
             // Whoever summons a worker takes it off the list and counts it as searching.

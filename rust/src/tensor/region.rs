@@ -3,13 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, RwLock, Weak, mpsc};
+use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use crate::sync::{Mutex, unpoisoned};
 
 use super::{DType, Memory, Shape, Tensor, TensorRef, byte_len};
 use crate::error::Result;
-use crate::process::{PerProcess, generation};
+use crate::process::{PerProcess, generation, threads};
+
+/// How long dropping a region waits for drivers. It may be an event loop that drops it.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 /// By their addresses, so that a tensor is known to lie in one wherever it has been passed.
 static REGIONS: PerProcess<RwLock<BTreeMap<usize, Weak<Region>>>> = PerProcess::new();
@@ -73,7 +77,7 @@ impl Region {
         let generation = generation();
         let region =
             Arc::new(Self { start, len, is_writable, file, registries, owner, generation });
-        REGIONS.get().write().insert(region.address(), Arc::downgrade(&region));
+        unpoisoned(REGIONS.get().write()).insert(region.address(), Arc::downgrade(&region));
         region
     }
 
@@ -87,7 +91,7 @@ impl Region {
 
     /// The one that begins with these bytes.
     pub fn holding(bytes: &[u8]) -> Option<Arc<Self>> {
-        let found = REGIONS.get().read().get(&bytes.as_ptr().addr())?.upgrade();
+        let found = unpoisoned(REGIONS.get().read()).get(&bytes.as_ptr().addr())?.upgrade();
         found.filter(|region| !bytes.is_empty() && bytes.len() <= region.len)
     }
 
@@ -107,11 +111,32 @@ impl Drop for Region {
             return;
         }
         let address = self.address();
-        REGIONS.get().write().remove(&address);
-        let registries = self.registries.get_mut().iter().rev().filter_map(Weak::upgrade);
-        registries.for_each(|registry| registry.forget(address));
+        unpoisoned(REGIONS.get().write()).remove(&address);
+        let registries: Vec<_> =
+            self.registries.get_mut().iter().rev().filter_map(Weak::upgrade).collect();
         // SAFETY: it is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.owner) }
+        let owner = unsafe { ManuallyDrop::take(&mut self.owner) };
+        if registries.is_empty() && self.file.is_none_or(|file| file.maker.is_none()) {
+            return;
+        }
+        let (freeing, freed) = mpsc::channel::<()>();
+        let release = Release { registries, address, _owner: owner, _freeing: freeing };
+        threads::discard(release);
+        freed.recv_timeout(PATIENCE).ok();
+    }
+}
+
+/// What dropping a region asks of drivers, in order.
+struct Release {
+    registries: Vec<Arc<dyn Forget>>,
+    address: usize,
+    _owner: Box<dyn Send + Sync>,
+    _freeing: mpsc::Sender<()>,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        self.registries.iter().for_each(|registry| registry.forget(self.address));
     }
 }
 

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use smallvec::SmallVec;
 
 use super::sys::{self, Destroy, EnvironmentOption, Handle, Layout, RankedType, Status};
@@ -14,6 +14,7 @@ use crate::backends::stdio;
 use crate::error::{Error, FailedCall, Fault, Result};
 use crate::formats::tflite::Rewrite;
 use crate::log::{self, Level};
+use crate::process::fork::Section;
 use crate::tensor::{ALIGNMENT, DType, Memory, Region, byte_len};
 
 /// LiteRT writes every dimension of an output, also past the eight that a layout holds.
@@ -76,6 +77,7 @@ impl Model {
             EnvironmentOption::integer(sys::OPTION_ACCELERATORS, sys::ACCELERATOR_CPU.into()),
             EnvironmentOption::integer(sys::OPTION_LOG_SEVERITY, sys::SEVERITY_SILENT),
         ];
+        let _no_fork = Section::enter();
         // SAFETY: the model borrows `bytes`, which this struct drops last.
         let handles = stdio::capture(BACKEND, || unsafe {
             let count = options.len() as i32;
@@ -106,6 +108,7 @@ impl CompiledModel {
             // Collects error messages rather than printing them.
             (c"runtime_options_string", "error_reporter_mode = 2\n".into()),
         ];
+        let _no_fork = Section::enter();
         let parents = model.handles.lock();
         // XNNPACK announces itself on stderr, whatever the log level.
         // SAFETY: the parents are live and locked; the options take over each opaque option.

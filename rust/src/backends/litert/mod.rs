@@ -25,7 +25,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn open(location: &Location) -> Result<&'static Self> {
-        static STARTED: Started<Engine> = Started::new();
+        static STARTED: Started<Engine> = Started::engines();
         STARTED.get_or_start(BACKEND, location, Self::start)
     }
 

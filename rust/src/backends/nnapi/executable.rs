@@ -3,7 +3,7 @@
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use super::handles::{Compilation, Owned, type_of};
 use super::memory::{self, Place};

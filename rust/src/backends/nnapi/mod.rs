@@ -19,7 +19,7 @@ use crate::error::{FailedCall, Fault, Result};
 
 pub const BACKEND: &str = "nnapi";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Libraries {
     pub runtime: Location,
@@ -46,5 +46,6 @@ fn check(name: &'static str, status: sys::Status) -> Result<()> {
     let (code, code_name) =
         (status.into(), sys::RESULTS.get(status as usize).unwrap_or(&"unknown"));
     let call = Some(FailedCall { name, code, code_name });
-    Err(Fault { backend: BACKEND, call, lost: code == sys::DEAD_OBJECT, ..Fault::default() }.into())
+    let lost = [sys::DEAD_OBJECT, sys::UNAVAILABLE_DEVICE].contains(&code);
+    Err(Fault { backend: BACKEND, call, lost, ..Fault::default() }.into())
 }

@@ -18,6 +18,7 @@ pub const PREFER_FAST_SINGLE_ANSWER: i32 = 1;
 pub const PREFER_SUSTAINED_SPEED: i32 = 2;
 pub const BAD_DATA: i64 = 4;
 pub const OUTPUT_INSUFFICIENT_SIZE: i64 = 8;
+pub const UNAVAILABLE_DEVICE: i64 = 9;
 pub const DEAD_OBJECT: i64 = 14;
 
 pub const RESULTS: [&str; 15] = [

@@ -25,7 +25,7 @@ pub struct Driver {
 impl Driver {
     /// The likeliest to be an NPU first. There is at least one.
     pub fn all(libraries: &Libraries) -> Result<&'static [Self]> {
-        static STARTED: Started<Vec<Driver>> = Started::new();
+        static STARTED: Started<Vec<Driver>> = Started::drivers();
         Ok(STARTED
             .get_or_start(BACKEND, &libraries.runtime, |library| Self::list(&library, libraries))?)
     }

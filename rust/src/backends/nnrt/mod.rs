@@ -25,7 +25,7 @@ use crate::error::{FailedCall, Fault, Result};
 
 pub const BACKEND: &str = "nnrt";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Libraries {
     pub runtime: Location,

@@ -1,9 +1,10 @@
 //! One ONNX Runtime session, which any number of workers run at once.
 
 use std::ffi::{CString, c_char};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
+use bytes::Bytes;
 use ort_sys::{OrtErrorCode, OrtValue};
 use smallvec::SmallVec;
 
@@ -11,16 +12,21 @@ use super::Engine;
 use super::handles::{Owned, Session, Side, call};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
+use crate::process::generation;
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
 
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
     File(&'a Path),
-    /// `folder` is where external data lies.
-    Bytes {
-        model: &'a [u8],
-        folder: Option<&'a Path>,
-    },
+    Bytes(&'a [u8]),
+}
+
+/// A model's external data. The engine would map the files, and crash once one is overwritten.
+#[derive(Default)]
+pub struct Weights {
+    /// By the names that the model has for them. The engine copies what it needs.
+    pub files: Vec<(PathBuf, Bytes)>,
+    pub folder: Option<PathBuf>,
 }
 
 pub struct Onnx {
@@ -52,8 +58,23 @@ impl Names {
 }
 
 impl Onnx {
-    pub fn load(engine: &'static Engine, source: Source, threads: Option<usize>) -> Result<Self> {
-        let session = Session::create(engine, source, threads).map_err(|error| {
+    pub fn from_bytes(
+        engine: &'static Engine,
+        model: &[u8],
+        threads: Option<usize>,
+    ) -> Result<Self> {
+        Self::load(engine, Source::Bytes(model), &Weights::default(), threads)
+    }
+
+    pub fn load(
+        engine: &'static Engine,
+        source: Source,
+        weights: &Weights,
+        threads: Option<usize>,
+    ) -> Result<Self> {
+        // A forked child has the pool's queues, perhaps locked, and none of its threads.
+        let threads = threads.or((engine.generation != generation()).then_some(1));
+        let session = Session::create(engine, source, weights, threads).map_err(|error| {
             let text = format!("ONNX Runtime cannot load the model: {error}");
             let lacks_kernel = error.code() == Some(OrtErrorCode::ORT_NOT_IMPLEMENTED as i64);
             if lacks_kernel { Error::Unsupported(text) } else { Error::Model(text) }

@@ -1,18 +1,18 @@
 //! ONNX Runtime as a preprocessor: it folds constants, infers shapes and gathers external weights.
 
 use std::ffi::{CString, c_void};
-use std::path::Path;
 use std::ptr::null_mut;
 
 use bytes::Bytes;
 use ort_sys::{OrtCompileApi, OrtModelCompilationOptions, OrtStatusPtr};
 
-use super::Engine;
 use super::handles::{Owned, Session, call};
+use super::{Engine, Weights};
 use crate::backends::library::c_slice;
 use crate::error::Result;
 use crate::formats::onnx::Model;
 use crate::log;
+use crate::process::fork::Section;
 use crate::tensor::TensorSpec;
 
 /// Inlining a function leaves new constants to fold, which leaves new values to infer.
@@ -37,7 +37,7 @@ impl Engine {
     /// The model at these inputs, with its constants folded and a type for every value.
     pub fn fold(&self, model: &Model, inputs: &[TensorSpec]) -> Result<Model> {
         let pass = |model: &Model, level| {
-            Model::parse(self.rewrite(&model.pinned(inputs), None, level)?)
+            Model::parse(self.rewrite(&model.pinned(inputs), &Weights::default(), level)?)
         };
         let mut folded = pass(model, BASIC)?;
         let mut is_open = folded.has_new_values(model);
@@ -50,14 +50,15 @@ impl Engine {
         Ok(folded)
     }
 
-    /// The model with the weights from the files in `folder` inside it.
-    pub fn embed_weights(&self, model: &[u8], folder: &Path) -> Result<Bytes> {
-        self.rewrite(model, Some(folder), NO_OPTIMIZATION)
+    /// The model with its weights inside it.
+    pub fn embed_weights(&self, model: &[u8], weights: &Weights) -> Result<Bytes> {
+        self.rewrite(model, weights, NO_OPTIMIZATION)
     }
 
-    fn rewrite(&self, model: &[u8], folder: Option<&Path>, level: u32) -> Result<Bytes> {
+    fn rewrite(&self, model: &[u8], weights: &Weights, level: u32) -> Result<Bytes> {
         let (api, env) = (self.api, self.env.raw());
-        let options = Session::options(self, Some(1), folder)?;
+        let _no_fork = Section::enter();
+        let options = Session::options(self, Some(1), weights)?;
         let unwanted = CString::new(UNWANTED_REWRITES).expect("no NUL");
         let (mut start, mut len): (*mut c_void, usize) = (null_mut(), 0);
         // SAFETY: the handles are live, and all pointers outlive `CompileModel`. Its output is

@@ -10,11 +10,12 @@ use ort_sys::{
 };
 use smallvec::SmallVec;
 
-use super::{Api, Engine, Source};
+use super::{Api, Engine, Source, Weights};
 use crate::backends::library::{c_slice, c_text};
 use crate::error::{Error, Result};
 use crate::formats::not_numeric;
 use crate::formats::onnx::{dtype_of, element_type_of};
+use crate::process::fork::Section;
 use crate::tensor::{Dim, Memory, Shape, Tensor, TensorRef, TensorSpec, byte_len};
 
 /// Calls a function of the table. `=> value` appends an out-pointer and returns what it got;
@@ -79,11 +80,11 @@ pub enum Side {
 
 impl Session {
     /// With `threads`, a session has a pool of its own; otherwise it uses the shared one.
-    /// `folder` is where external data lies.
+    /// The options point into `weights`.
     pub fn options(
         engine: &Engine,
         threads: Option<usize>,
-        folder: Option<&Path>,
+        Weights { files, folder }: &Weights,
     ) -> Result<Owned<OrtSessionOptions>> {
         let api = engine.api;
         // SAFETY: the options are live, and the texts outlive the call that copies them.
@@ -93,7 +94,26 @@ impl Session {
                 Some(threads) => call!(api, SetIntraOpNumThreads(options.raw(), threads as i32))?,
                 None => call!(api, DisablePerSessionThreads(options.raw()))?,
             }
-            if let Some(folder) = folder.and_then(|folder| CString::new(folder.to_str()?).ok()) {
+            if files.is_empty() {
+                return Ok(options);
+            }
+            let names: Vec<_> = files.iter().map(|(name, _)| os_string(name)).collect();
+            let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+            let (starts, lens): (Vec<*mut c_char>, Vec<usize>) =
+                files.iter().map(|(_, data)| (data.as_ptr().cast_mut().cast(), data.len())).unzip();
+            call!(
+                api,
+                AddExternalInitializersFromMemory(
+                    options.raw(),
+                    names.as_ptr(),
+                    starts.as_ptr(),
+                    lens.as_ptr(),
+                    files.len()
+                )
+            )?;
+            if let Some(folder) =
+                folder.as_ref().and_then(|folder| CString::new(folder.to_str()?).ok())
+            {
                 let key = c"session.model_external_initializers_file_folder_path";
                 call!(api, AddSessionConfigEntry(options.raw(), key.as_ptr(), folder.as_ptr()))?;
             }
@@ -101,17 +121,22 @@ impl Session {
         }
     }
 
-    pub fn create(engine: &Engine, source: Source, threads: Option<usize>) -> Result<Self> {
+    pub fn create(
+        engine: &Engine,
+        source: Source,
+        weights: &Weights,
+        threads: Option<usize>,
+    ) -> Result<Self> {
         let (api, env) = (engine.api, engine.env.raw());
+        let _no_fork = Section::enter();
+        let options = Self::options(engine, threads, weights)?;
         // SAFETY: the handles are live, and the path and bytes outlive the calls that read them.
         unsafe {
             let handle = match source {
                 Source::File(path) => {
-                    let options = Self::options(engine, threads, None)?;
                     call!(api, CreateSession(env, os_string(path).as_ptr(), options.raw()) => ReleaseSession)?
                 }
-                Source::Bytes { model, folder } => {
-                    let options = Self::options(engine, threads, folder)?;
+                Source::Bytes(model) => {
                     let (start, len) = (model.as_ptr().cast(), model.len());
                     call!(api, CreateSessionFromArray(env, start, len, options.raw()) => ReleaseSession)?
                 }

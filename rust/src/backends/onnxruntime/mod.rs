@@ -9,7 +9,7 @@ mod translated;
 use std::ffi::{c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 
-pub use executable::{Onnx, Source};
+pub use executable::{Onnx, Source, Weights};
 use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtErrorCode, OrtLoggingLevel, OrtStatusPtr};
 pub use translated::Translated;
 
@@ -17,7 +17,7 @@ use super::Location;
 use super::library::{Library, Started, c_text};
 use crate::error::{FailedCall, Fault, Result};
 use crate::log::{self, Level};
-use crate::process::{PerProcess, cores};
+use crate::process::{cores, generation};
 use handles::{Owned, call};
 
 const BACKEND: &str = "onnxruntime";
@@ -26,7 +26,9 @@ const BACKEND: &str = "onnxruntime";
 pub struct Engine {
     api: Api,
     env: Owned<OrtEnv>,
-    pool: PerProcess<pool::Gate>,
+    pool: pool::Gate,
+    /// The pool's threads are that process's.
+    generation: usize,
     pub library: String,
     pub version: String,
 }
@@ -37,7 +39,7 @@ struct Api(&'static OrtApi);
 impl Engine {
     /// `ORT_DISABLE_TELEMETRY` must be set by now: nothing later stops the first upload.
     pub fn open(location: &Location) -> Result<&'static Self> {
-        static STARTED: Started<Engine> = Started::new();
+        static STARTED: Started<Engine> = Started::engines();
         STARTED.get_or_start(BACKEND, location, Self::start)
     }
 
@@ -70,7 +72,14 @@ impl Engine {
             call!(api, DisableTelemetryEvents(env.raw()))?;
             env
         };
-        Ok(Self { api, env, pool: PerProcess::new(), library: library.path, version })
+        Ok(Self {
+            api,
+            env,
+            pool: pool::Gate::default(),
+            generation: generation(),
+            library: library.path,
+            version,
+        })
     }
 }
 

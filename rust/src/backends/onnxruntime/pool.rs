@@ -12,11 +12,11 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use crate::sync::{Condvar, Mutex, MutexGuard, unpoisoned};
 use ort_sys::{OrtStatusPtr, OrtValue};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::handles::{Owned, Session, call};
-use super::{Engine, Source};
+use super::{Engine, Source, Weights};
 use crate::backends::Load;
 use crate::error::Result;
 use crate::formats::onnx::identity_model;
@@ -63,7 +63,7 @@ impl Engine {
         if load.expected < SHORTEST_PARALLEL_RUN {
             return None;
         }
-        let gate = self.pool.get();
+        let gate = &self.pool;
         let mut counts = gate.counts.lock();
         counts.crowded_runs += usize::from(load.crowded);
         // The margin keeps threads from coming and going with each run that starts or ends.
@@ -73,7 +73,7 @@ impl Engine {
     }
 
     pub(super) fn rest(&'static self) {
-        let gate = self.pool.get();
+        let gate = &self.pool;
         self.hold(gate, gate.counts.lock(), usize::MAX);
     }
 
@@ -82,20 +82,21 @@ impl Engine {
         if counts.held_threads > counts.wanted {
             gate.opened.notify_all();
         }
-        for _ in counts.held_threads..counts.wanted {
-            counts.held_threads += 1;
+        let missing = counts.wanted.saturating_sub(counts.held_threads);
+        counts.held_threads += missing;
+        drop(counts);
+        for _ in 0..missing {
             // Failing to hold a thread costs only speed.
-            if MutexGuard::unlocked(&mut counts, || self.hold_a_thread(gate)).is_err() {
-                counts.held_threads -= 1;
+            if self.hold_a_thread(gate).is_err() {
+                gate.counts.lock().held_threads -= 1;
             }
         }
     }
 
     fn hold_a_thread(&'static self, gate: &Gate) -> Result<()> {
         static NOTHING: [u32; 1] = [0];
-        let create = || {
-            Session::create(self, Source::Bytes { model: &identity_model(), folder: None }, None)
-        };
+        let create =
+            || Session::create(self, Source::Bytes(&identity_model()), &Weights::default(), None);
         let decoy = gate.decoy.get_or_init(create).as_ref().map_err(Clone::clone)?;
         IS_CALLER.set(true);
         // SAFETY: the input is static, and `wait_at_gate` frees the `Hold` once it is unused.
@@ -141,12 +142,9 @@ unsafe extern "C" fn wait_at_gate(
     // SAFETY: the output is ours; releasing a null one does nothing.
     drop((input, unsafe { Owned::new(output, engine.api.0.ReleaseValue) }));
     engine.api.check("RunAsync", status).ok();
-    let gate = engine.pool.get();
-    let mut counts = gate.counts.lock();
-    while !IS_CALLER.get() && counts.held_threads <= counts.wanted {
-        gate.opened.wait(&mut counts);
-    }
-    counts.held_threads -= 1;
+    let gate = &engine.pool;
+    let is_held = |counts: &mut Counts| !IS_CALLER.get() && counts.held_threads <= counts.wanted;
+    unpoisoned(gate.opened.wait_while(gate.counts.lock(), is_held)).held_threads -= 1;
 }
 
 impl Drop for Share {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
-use super::{Engine, Onnx, Source};
+use super::{Engine, Onnx};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::formats::{nnapi, onnx};
@@ -58,11 +58,7 @@ impl Translated {
         let written = written.map_err(|why| {
             Error::Input(format!("the CPU cannot run the NNAPI model at these shapes:{why}"))
         })?;
-        let session = Arc::new(Onnx::load(
-            self.engine,
-            Source::Bytes { model: &written, folder: None },
-            self.threads,
-        )?);
+        let session = Arc::new(Onnx::from_bytes(self.engine, &written, self.threads)?);
         let mut sessions = self.sessions.lock();
         sessions.push((shapes, session.clone()));
         let _evicted = (sessions.len() > MOST_KEPT).then(|| sessions.remove(0));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::compiler::Compiler;
-use super::{Context, Driver, Graph, Libraries, Unit, Vote};
+use super::{Context, Driver, Graph, Libraries, Unit, Voter};
 use crate::backends::{self, Accelerator, Allocator, Binary, Device, Executable, Performance};
 use crate::error::Result;
 use crate::graph::passes::Arithmetic;
@@ -18,7 +18,7 @@ pub struct Qnn {
     libraries: Libraries,
     unit: Unit,
     soc_model: Option<u32>,
-    _vote: Option<Arc<Vote>>,
+    voter: Voter,
 }
 
 impl Qnn {
@@ -35,7 +35,7 @@ impl Qnn {
             libraries: libraries.clone(),
             unit,
             soc_model,
-            _vote: Vote::cast(driver, performance),
+            voter: Voter::new(driver, performance),
         })
     }
 }
@@ -62,11 +62,16 @@ impl Accelerator for Qnn {
         self.driver.shares_weights
     }
 
+    fn voter(&self) -> Option<&Voter> {
+        Some(&self.voter)
+    }
+
     fn compiler(&self) -> Result<Box<dyn backends::Compiler + '_>> {
         Ok(Box::new(Compiler::open(self.driver, self.soc_model)?))
     }
 
     fn load(&self, binary: &Bytes, id: &str) -> Result<Box<dyn Binary>> {
+        self.voter.vote(None);
         Ok(Box::new(Context::load_known(&self.libraries, binary, id.as_bytes(), Some(self.unit))?))
     }
 }

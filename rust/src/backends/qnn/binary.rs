@@ -49,7 +49,7 @@ unsafe impl Sync for TensorInfo {}
 
 impl System {
     pub fn open(location: &Location) -> Result<&'static Self> {
-        static STARTED: Started<System> = Started::new();
+        static STARTED: Started<System> = Started::drivers();
         STARTED.get_or_start(BACKEND, location, |library: Library| {
             // SAFETY: this is the entry point of the system library.
             let offered = unsafe {

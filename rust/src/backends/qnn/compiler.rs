@@ -1,20 +1,21 @@
 //! Asks the driver what it takes, and has it compile graphs to a context binary.
 
+use std::cell::Cell;
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
+use crate::sync::MutexGuard;
 use bytes::Bytes;
-use parking_lot::MutexGuard;
 
 use super::describe::{Tensor, with_operation};
 use super::driver::with_config;
 use super::emulator::{Claim, EmulatedChip, turn};
 use super::lower::lower;
 use super::sys::{self, Handle};
-use super::{BACKEND, Driver, call, operators};
+use super::{BACKEND, Driver, call, is_trouble, operators};
 use crate::backends::{self, Part, Refusal, stdio};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Id, Node, Refusable, Value};
@@ -24,6 +25,8 @@ use crate::tensor::Memory;
 pub struct Compiler {
     driver: &'static Driver,
     emulation: Option<(EmulatedChip, Arc<Claim>)>,
+    /// Whether a question has failed for a cause that may pass.
+    had_trouble: Cell<bool>,
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -35,7 +38,12 @@ impl Compiler {
         let (turn, chip) = (turn(), driver.chip(soc_model));
         let emulate =
             || Ok::<_, Error>((EmulatedChip::create(driver, chip, &turn)?, Claim::for_chip(chip)?));
-        Ok(Self { driver, emulation: driver.is_emulator.then(emulate).transpose()?, _turn: turn })
+        Ok(Self {
+            driver,
+            emulation: driver.is_emulator.then(emulate).transpose()?,
+            had_trouble: false.into(),
+            _turn: turn,
+        })
     }
 
     /// Adding a node checks nothing, and finalizing a bad one can crash.
@@ -57,6 +65,7 @@ impl Compiler {
             )
         };
         log::asking(ask).map_err(|error| {
+            self.had_trouble.set(self.had_trouble.get() || is_trouble(&error));
             let describe = |&id: &Id| {
                 let value = &values[id];
                 let kind = if value.is_quantized() { "quantized " } else { "" };
@@ -81,6 +90,10 @@ impl Compiler {
 }
 
 impl backends::Compiler for Compiler {
+    fn is_steady(&self) -> bool {
+        !self.had_trouble.get()
+    }
+
     fn accepts(&self, part: &Part) -> Refusable<()> {
         self.lower(part).map(drop).map_err(|(_, reason)| reason)
     }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::memory::Sharing;
 use super::sys::{self, Handle};
@@ -12,13 +12,9 @@ use crate::backends::library::{Library, Started, c_slice, c_text};
 use crate::backends::{Device, stdio};
 use crate::error::{Error, Result};
 use crate::log::{self, Level};
-use crate::process;
 
 /// The emulator's own default, V68, is unlike current chips and crashes beside them.
 const EMULATED_CHIP: Chip = Chip { soc_model: 60, architecture: 73 };
-
-/// The generation of the process that first started a backend.
-static STARTED_IN: OnceLock<usize> = OnceLock::new();
 
 pub struct Driver {
     pub(super) api: &'static sys::Functions,
@@ -29,6 +25,7 @@ pub struct Driver {
     /// Whether it can both compile and load graphs that share their weights.
     pub shares_weights: bool,
     chip: Chip,
+    restarts: AtomicU64,
     pub(super) sharing: Option<Sharing>,
     pub device: Device,
 }
@@ -47,28 +44,29 @@ pub struct Chip {
 
 impl Driver {
     pub fn open(libraries: &Libraries, unit: Unit) -> Result<&'static Self> {
-        static STARTED: Started<Driver> = Started::new();
+        static STARTED: Started<Driver> = Started::drivers();
         let location = match unit {
             Unit::Htp => &libraries.htp,
             Unit::Gpu => &libraries.gpu,
             Unit::Cpu => &libraries.cpu,
         };
-        if Self::is_inherited() {
-            let advice = "QNN was started before this process was forked and would hang in it; \
-                          use the `spawn` start method";
-            return Err(Error::device(BACKEND, advice));
-        }
         STARTED.get_or_start(BACKEND, location, |library| {
-            STARTED_IN.get_or_init(process::generation);
             let started = stdio::capture(BACKEND, || Self::start(library, libraries, unit))?;
             let sharing = (unit == Unit::Htp).then(|| Sharing::open(&libraries.fast_rpc));
             Ok(Self { sharing: sharing.flatten(), ..started })
         })
     }
 
-    /// In a child forked after QNN started, its calls hang and its destructors crash.
-    pub fn is_inherited() -> bool {
-        STARTED_IN.get().is_some_and(|&generation| generation != process::generation())
+    /// How often the device has been seen to restart. Each time, all its contexts and votes died.
+    pub(super) fn restarts(&self) -> u64 {
+        self.restarts.load(Relaxed)
+    }
+
+    /// For an error of a handle that was made after so many `restarts`.
+    pub(super) fn note_restart(&self, error: &Error, restarts: u64) {
+        if error.is_lost() {
+            self.restarts.fetch_max(restarts + 1, Relaxed);
+        }
     }
 
     /// The SoC model that it compiles for. Only the emulator can stand for another chip.
@@ -140,6 +138,7 @@ impl Driver {
             is_emulator,
             shares_weights,
             chip,
+            restarts: 0.into(),
             sharing: None,
             device,
         })

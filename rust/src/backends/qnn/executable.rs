@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::binary::TensorInfo;
 use super::sys::{self, Handle};
-use super::{Context, call};
+use super::{BACKEND, Context, call};
 use crate::backends::{Executable, Load};
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::tensor::{Region, Tensor, TensorRef, TensorSpec, Tensors, show_shape};
 
 pub struct Graph {
@@ -36,7 +36,8 @@ impl Graph {
                 context.driver.api,
                 graphRetrieve(context.handle, info.name.as_ptr(), &mut handle)
             )
-        }?;
+        }
+        .inspect_err(|error| context.driver.note_restart(error, context.restarts))?;
         let specs =
             |tensors: &[TensorInfo]| tensors.iter().map(|tensor| tensor.spec.clone()).collect();
         let (input_specs, output_specs) = (specs(&inputs), specs(&outputs));
@@ -62,6 +63,11 @@ impl Executable for Graph {
     }
 
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let Context { driver, restarts, .. } = *self.context;
+        if restarts != driver.restarts() {
+            let message = "qnn: the device has restarted".into();
+            return Err(Fault { backend: BACKEND, message, lost: true, ..Fault::default() }.into());
+        }
         let mut feeds = Vec::with_capacity(inputs.len());
         for (info, input) in self.inputs.iter().zip(inputs) {
             // The driver ignores the size that it is given, and this may be another stage's output.
@@ -89,7 +95,7 @@ impl Executable for Graph {
         // SAFETY: every buffer has the size of its tensor, and outlives this blocking call.
         unsafe {
             call!(
-                self.context.driver.api,
+                driver.api,
                 graphExecute(
                     self.handle,
                     feeds.as_ptr(),
@@ -100,7 +106,8 @@ impl Executable for Graph {
                     null_mut()
                 )
             )
-        }?;
+        }
+        .inspect_err(|error| driver.note_restart(error, restarts))?;
         Ok(outputs)
     }
 }

@@ -4,25 +4,24 @@ use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::binary::{BinaryInfo, System};
 use super::emulator::{Claim, EmulatedChip, turn};
 use super::memory::Registration;
 use super::sys::Handle;
-use super::{Driver, Libraries, Unit, call};
+use super::{Driver, Libraries, Unit, call, is_trouble};
 use crate::error::{Error, Result};
 use crate::formats::qnn::find_build_id;
 use crate::tensor::Registry;
-
-/// Statuses that speak of the device rather than of the binary: memory, system, communication.
-const DEVICE_TROUBLE: [i64; 5] = [1002, 1003, 1007, 1010, 1011];
 
 pub struct Context {
     pub driver: &'static Driver,
     pub(super) handle: Handle,
     pub(super) info: BinaryInfo,
+    /// The driver's count when it was loaded.
+    pub(super) restarts: u64,
     pub(super) registrations: Registry<Registration>,
     /// Released after the handle, as fields drop after `drop`.
     _emulation: (Option<EmulatedChip>, Option<Arc<Claim>>),
@@ -58,6 +57,9 @@ impl Context {
         // Opened first: where QNN is absent, the backend's error is the telling one.
         let driver = Driver::open(libraries, wanted.or(unit).unwrap_or(Unit::Htp))?;
         let info = described?.map_err(|error| {
+            if is_trouble(&error) {
+                return error;
+            }
             let origin = format!("SDK {}", find_build_id(binary).unwrap_or("unknown"));
             unreadable(driver, &origin, &error)
         })?;
@@ -77,7 +79,7 @@ impl Context {
             loaded.entry(key).or_default().clone()
         };
         let mut entry = entry.lock();
-        if let Some(context) = entry.upgrade() {
+        if let Some(context) = entry.upgrade().filter(|it| it.restarts == driver.restarts()) {
             return Ok(context);
         }
         let context = Arc::new(Self::create(driver, binary, info)?);
@@ -93,6 +95,7 @@ impl Context {
         let other = Some(info.chip.soc_model)
             .filter(|&it| it != 0 && driver.chip(Some(it)) != driver.chip(None));
         let chip = other.and_then(|other| EmulatedChip::create(driver, other, &turn()).ok());
+        let restarts = driver.restarts();
         let (mut handle, start, len) = (null_mut(), binary.as_ptr(), binary.len() as u64);
         // SAFETY: the driver's handles are live; it keeps no pointer into the binary.
         let created = unsafe {
@@ -114,10 +117,12 @@ impl Context {
                 driver,
                 handle,
                 info,
+                restarts,
                 registrations: Registry::default(),
                 _emulation: (chip, claim),
             }),
-            Err(error) if error.code().is_some_and(|code| DEVICE_TROUBLE.contains(&code)) => {
+            Err(error) if is_trouble(&error) => {
+                driver.note_restart(&error, restarts);
                 Err(error)
             }
             Err(error) => {

@@ -38,7 +38,7 @@ unsafe impl Send for Registration {}
 
 impl Sharing {
     pub fn open(location: &Location) -> Option<Self> {
-        static STARTED: Started<FastRpc> = Started::new();
+        static STARTED: Started<FastRpc> = Started::drivers();
         let started = STARTED.get_or_start(BACKEND, location, |library| {
             // SAFETY: this is the library that has these functions.
             let api = unsafe { sys::rpc::Functions::find(&library) }?;

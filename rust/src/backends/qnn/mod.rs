@@ -19,10 +19,10 @@ pub use accelerator::Qnn;
 pub use driver::Driver;
 pub use executable::Graph;
 pub use handles::Context;
-pub use power::Vote;
+pub use power::Voter;
 
 use super::Location;
-use crate::error::{FailedCall, Fault, Result};
+use crate::error::{Error, FailedCall, Fault, Result};
 use crate::log;
 
 pub const BACKEND: &str = "qnn";
@@ -47,7 +47,7 @@ impl Unit {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
 pub struct Libraries {
     pub htp: Location,
@@ -86,6 +86,11 @@ fn check(name: &'static str, status: Option<sys::Status>, log_start: u64) -> Res
         lost: sys::DEVICE_LOST.contains(&code),
     }
     .into())
+}
+
+/// Whether it speaks of the device rather than of what it was given: memory, system, communication.
+fn is_trouble(error: &Error) -> bool {
+    matches!(error.code(), Some(1002 | 1003 | 1007 | 1010 | 1011))
 }
 
 /// The interfaces that a library offers.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ptr::null;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use super::{Driver, Unit, call, sys};
 use crate::backends::Performance;
@@ -12,15 +12,36 @@ use crate::error::Result;
 
 const PERFORMANCE_MODE: u32 = 0x10;
 
+/// One session's wish.
+pub struct Voter {
+    driver: &'static Driver,
+    choice: Mutex<(Performance, Option<Arc<Vote>>)>,
+}
+
 /// Withdrawn on drop. Sessions of one mode share one, as a driver has few ids to give.
-pub struct Vote {
+struct Vote {
     functions: &'static sys::Infrastructure,
     id: u32,
+    /// The driver's count when it was cast.
+    restarts: u64,
+}
+
+impl Voter {
+    pub fn new(driver: &'static Driver, performance: Performance) -> Self {
+        Self { driver, choice: (performance, Vote::cast(driver, performance)).into() }
+    }
+
+    /// With `None` it keeps its mode, and only replaces a vote that a restart has wiped out.
+    pub fn vote(&self, performance: Option<Performance>) {
+        let mut choice = self.choice.lock();
+        let performance = performance.unwrap_or(choice.0);
+        *choice = (performance, Vote::cast(self.driver, performance));
+    }
 }
 
 impl Vote {
     /// `None` where the device takes no vote. That costs only speed or power, and is in the log.
-    pub fn cast(driver: &'static Driver, performance: Performance) -> Option<Arc<Self>> {
+    fn cast(driver: &'static Driver, performance: Performance) -> Option<Arc<Self>> {
         static CAST: Mutex<BTreeMap<(usize, Performance), Weak<Vote>>> =
             Mutex::new(BTreeMap::new());
         if driver.device.id != Unit::Htp.device_id() {
@@ -28,8 +49,8 @@ impl Vote {
         }
         let mut cast = CAST.lock();
         let shared = cast.entry((std::ptr::from_ref(driver).addr(), performance)).or_default();
-        let vote =
-            shared.upgrade().or_else(|| Self::create(driver, performance).ok()?.map(Arc::new))?;
+        let standing = shared.upgrade().filter(|vote| vote.restarts == driver.restarts());
+        let vote = standing.or_else(|| Self::create(driver, performance).ok()?.map(Arc::new))?;
         *shared = Arc::downgrade(&vote);
         Some(vote)
     }
@@ -50,7 +71,7 @@ impl Vote {
                 return Ok(None);
             };
             call!(functions, createPowerConfigId(0, 0, &mut id))?;
-            let vote = Self { functions, id };
+            let vote = Self { functions, id, restarts: driver.restarts() };
             let config = sys::PowerConfig {
                 option: 1,
                 id,

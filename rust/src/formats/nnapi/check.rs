@@ -5,9 +5,8 @@ use std::collections::{BTreeSet, HashSet};
 use super::blob::damaged;
 use super::{Model, Operand, codes};
 use crate::error::Result;
+use crate::formats::MAX_RANK;
 use crate::tensor::DType;
-
-const MAX_RANK: usize = 32;
 
 impl Operand {
     /// The error continues "operand N".

@@ -1,7 +1,8 @@
 //! The operations that pick and place elements.
 
 use super::codes;
-use super::operations::{Node, UNFIT, require};
+use super::operations::Node;
+use crate::formats::{UNFIT, require};
 use crate::graph::{Padding, Refusable, Term, Value};
 use crate::tensor::{DType, Shape};
 
@@ -118,6 +119,7 @@ impl<'b> Node<'_, 'b> {
                     if self.flag(2)? { Padding::Symmetric } else { Padding::Reflect },
                 );
                 require(amounts.len() == 2 * rank)?;
+                require(amounts.iter().enumerate().all(|(at, &amount)| amount <= shape[at / 2]))?;
                 x.pad_piecewise(mirror, amounts.as_chunks().0)
             }
             "GATHER" => x.gather(self.axis(1)?, self.input(2)?.as_indices(shape[self.axis(1)?])?),
@@ -147,6 +149,7 @@ impl<'b> Node<'_, 'b> {
     /// Its start may be an input of the model.
     fn slice(&self, x: Term<'b>, axis: usize, size: usize) -> Refusable<Term<'b>> {
         let starts = self.input(1)?;
+        require(size <= x.shape()[axis])?;
         if !starts.is_constant() {
             return Ok(x.gather(
                 axis,
@@ -161,15 +164,16 @@ impl<'b> Node<'_, 'b> {
         let [begins, ends, strides] = [self.numbers(1)?, self.numbers(2)?, self.numbers(3)?];
         require(
             [&begins, &ends, &strides].iter().all(|list| list.len() == x.rank())
-                && !strides.contains(&0.0),
+                && strides.iter().all(|stride| (1.0..f64::from(i32::MAX)).contains(&stride.abs())),
         )?;
         let mut kept = Shape::new();
         for (axis, size) in x.shape().into_iter().enumerate() {
             let is_masked = |slot| self.number(slot).map(|mask| mask as i64 >> axis & 1 == 1);
             let (size, stride) = (size as i64, strides[axis] as i64);
             let (first, last) = if stride > 0 { (0, size) } else { (-1, size - 1) };
-            let bound =
-                |index: f64| (index as i64 + if index < 0.0 { size } else { 0 }).clamp(first, last);
+            let bound = |index: f64| {
+                (i64::from(index as i32) + if index < 0.0 { size } else { 0 }).clamp(first, last)
+            };
             let whole = if stride > 0 { [first, last] } else { [last, first] };
             let begin = if is_masked(4)? { whole[0] } else { bound(begins[axis]) };
             let end = if is_masked(5)? { whole[1] } else { bound(ends[axis]) };

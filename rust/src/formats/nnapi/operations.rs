@@ -3,8 +3,8 @@
 //! Nothing has validated a blob, so whatever would not fit the graph is refused here.
 
 use super::Operand;
-use crate::formats::NO_TRANSLATION;
 use crate::formats::elementwise::{binary_of, unary_of};
+use crate::formats::{NO_TRANSLATION, UNFIT, check_axes, require};
 use crate::graph::{Binary, Op, Reduction, Refusable, Term, Unary, Value};
 use crate::tensor::{DType, Shape};
 
@@ -22,7 +22,6 @@ const UNTRANSLATED: [&str; 12] = [
     "SVDF",
     "TOPK",
 ];
-pub(super) const UNFIT: &str = "its operands do not fit each other";
 
 pub struct Node<'a, 'b> {
     pub op: &'static str,
@@ -31,10 +30,6 @@ pub struct Node<'a, 'b> {
     pub inputs: Vec<Option<Term<'b>>>,
     /// Their shapes may not be known yet.
     pub outputs: Vec<Value>,
-}
-
-pub(super) fn require(holds: bool) -> Refusable<()> {
-    holds.then_some(()).ok_or_else(|| UNFIT.into())
 }
 
 impl<'b> Node<'_, 'b> {
@@ -101,9 +96,10 @@ impl<'b> Node<'_, 'b> {
             return Err(NO_TRANSLATION.into());
         }
         let x = self.input(0)?;
+        check_axes(self.op, self.inputs.iter().flatten().map(|input| input.shape()))?;
         if self.op == "SPLIT" {
             let (axis, count) = (self.axis(1)?, self.count(2)?);
-            require(x.shape()[axis] % count == 0)?;
+            require(x.shape()[axis] % count == 0 && count == self.outputs.len())?;
             return Ok(x.split(axis, vec![x.shape()[axis] / count; count]));
         }
         let result = match (unary_of(self.op), binary_of(self.op)) {

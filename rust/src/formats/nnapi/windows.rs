@@ -1,8 +1,8 @@
 //! The operations on images, which a flag may give their channels first.
 
 use super::codes;
-use super::operations::{Node, UNFIT, require};
-use crate::formats::NO_TRANSLATION;
+use super::operations::Node;
+use crate::formats::{LONGEST_ENUMERATED, NO_TRANSLATION, UNFIT, require};
 use crate::graph::{Padding, Pooling, Refusable, Sampling, Term, Unary, Window};
 
 const SAME: f64 = 1.0;
@@ -139,7 +139,7 @@ impl<'b> Node<'_, 'b> {
                     } else {
                         given as usize
                     };
-                    require((1..1 << 24).contains(&to))?;
+                    require((1..=LONGEST_ENUMERATED).contains(&to))?;
                     Ok::<_, String>((axis, sampling.taps(self.op == "RESIZE_BILINEAR", from, to)))
                 };
                 x.resize(&[taps(1, 2)?, taps(2, 1)?])

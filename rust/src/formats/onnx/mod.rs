@@ -8,20 +8,17 @@ mod skim;
 mod split;
 mod write;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 
 use bytes::Bytes;
 use prost::Message;
-pub use skim::plain_labels;
+pub use skim::{MAX_BYTES, Outline};
 pub use split::{ContextNode, ContextSource, CpuNodes, Stage};
 pub use write::write;
 
 use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::{DType, Dim, TensorSpec};
-
-/// How deep `If` and `Loop` bodies may nest.
-const MAX_NESTING: usize = 64;
 
 /// `TensorProto.DataType`, which ONNX Runtime's C API shares.
 const ELEMENT_TYPES: [(i32, DType); 14] = [
@@ -50,7 +47,6 @@ pub fn element_type_of(dtype: DType) -> i32 {
 }
 
 pub struct Model {
-    pub bytes: Bytes,
     /// The model's own fields; its graph is moved to `graph`.
     header: proto::Model,
     graph: proto::Graph,
@@ -58,34 +54,12 @@ pub struct Model {
 }
 
 impl Model {
+    /// It must have an `Outline`, or be made from a model that has.
     pub fn parse(bytes: Bytes) -> Result<Self> {
         let mut header: proto::Model = decode(&bytes)?;
         let graph = header.graph.take().ok_or_else(|| damaged("it has no graph"))?;
         let nodes = graph.node.iter().map(decode).collect::<Result<_>>()?;
-        Ok(Self { bytes, header, graph, nodes })
-    }
-
-    /// The files that hold its weights, relative to its folder.
-    pub fn external_files(&self) -> Result<BTreeSet<String>> {
-        let mut tensors = Vec::new();
-        let mut collect = |graph: &proto::Graph, nodes: &[proto::Node]| {
-            let attributes = nodes.iter().flat_map(|node| &node.attribute);
-            tensors.extend(attributes.filter_map(|attribute| attribute.tensor.clone()));
-            tensors.extend(initializers(graph)?);
-            Ok(())
-        };
-        visit(&self.graph, 0, &mut collect)?;
-        for function in &self.header.functions {
-            let proto::Function { node } = decode(function)?;
-            visit(&proto::Graph { node, ..Default::default() }, 0, &mut collect)?;
-        }
-        let external = tensors.into_iter().filter(|tensor| tensor.data_location == 1);
-        let entries = external.flat_map(|tensor| tensor.external_data);
-        Ok(entries.filter(|entry| entry.key == "location").map(|entry| entry.value).collect())
-    }
-
-    pub fn labels(&self) -> Vec<Label> {
-        self.nodes.iter().map(label).collect()
+        Ok(Self { header, graph, nodes })
     }
 
     /// The names of the inputs that a caller gives: weights may be listed as inputs too.
@@ -193,19 +167,15 @@ fn declare(spec: &TensorSpec) -> proto::ValueInfo {
 /// Calls `each` on `graph` and on every body nested in it.
 fn visit(
     graph: &proto::Graph,
-    depth: usize,
     each: &mut impl FnMut(&proto::Graph, &[proto::Node]) -> Result<()>,
 ) -> Result<()> {
-    if depth > MAX_NESTING {
-        return Err(Error::Model(format!("the ONNX model nests over {MAX_NESTING} graphs deep")));
-    }
     let nodes: Vec<proto::Node> = graph.node.iter().map(decode).collect::<Result<_>>()?;
     each(graph, &nodes)?;
-    nodes.iter().flat_map(bodies).try_for_each(|body| visit(body, depth + 1, each))
+    nodes.iter().flat_map(bodies).try_for_each(|body| visit(body, each))
 }
 
 fn bodies(node: &proto::Node) -> impl Iterator<Item = &proto::Graph> {
-    node.attribute.iter().filter_map(|attribute| attribute.graph.as_ref())
+    node.attribute.iter().filter_map(|attribute| attribute.graph.as_deref())
 }
 
 fn initializers(graph: &proto::Graph) -> Result<Vec<proto::Tensor>> {

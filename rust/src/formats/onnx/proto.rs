@@ -19,12 +19,6 @@ pub struct Model {
 }
 
 #[derive(Clone, Message)]
-pub struct Function {
-    #[prost(bytes = "bytes", repeated, tag = "7")]
-    pub node: Vec<Bytes>,
-}
-
-#[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -76,10 +70,8 @@ pub struct Attribute {
     pub int: i64,
     #[prost(bytes = "bytes", tag = "4")]
     pub text: Bytes,
-    #[prost(message, optional, tag = "5")]
-    pub tensor: Option<Tensor>,
-    #[prost(message, optional, tag = "6")]
-    pub graph: Option<Graph>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub graph: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
@@ -93,20 +85,6 @@ pub struct Attribute {
 pub struct Tensor {
     #[prost(string, tag = "8")]
     pub name: String,
-    /// Empty unless the data is in a file of its own.
-    #[prost(message, repeated, tag = "13")]
-    pub external_data: Vec<Entry>,
-    /// 1 where `external_data` applies.
-    #[prost(int32, tag = "14")]
-    pub data_location: i32,
-}
-
-#[derive(Clone, Message)]
-pub struct Entry {
-    #[prost(string, tag = "1")]
-    pub key: String,
-    #[prost(string, tag = "2")]
-    pub value: String,
 }
 
 /// The same message as `Tensor`. The elements are in one of the lists.

@@ -40,15 +40,13 @@ pub struct CpuNodes {
     pub outputs: Vec<String>,
 }
 
-pub(super) fn is_context(node: &proto::Node) -> bool {
-    node.op_type == "EPContext"
+pub(super) const CONTEXT: &str = "EPContext";
+
+fn is_context(node: &proto::Node) -> bool {
+    node.op_type == CONTEXT
 }
 
 impl Model {
-    pub fn is_precompiled(&self) -> bool {
-        self.nodes.iter().any(is_context)
-    }
-
     /// The stages in run order.
     pub fn stages(&self) -> Result<Vec<Stage>> {
         let mut needed: HashSet<String> = self.output_names().map(Into::into).collect();
@@ -116,7 +114,7 @@ impl Model {
 pub(super) fn outer_reads(nodes: &[proto::Node]) -> Result<BTreeSet<String>> {
     let mut reads: BTreeSet<String> = nodes.iter().flat_map(|node| node.input.clone()).collect();
     for body in nodes.iter().flat_map(bodies) {
-        visit(body, 1, &mut |graph, nodes| {
+        visit(body, &mut |graph, nodes| {
             reads.extend(nodes.iter().flat_map(|node| node.input.clone()));
             reads.extend(graph.output.iter().map(|output| output.name.clone()));
             Ok(())

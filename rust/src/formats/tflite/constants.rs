@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::flatbuffer::Table;
+use super::flatbuffer::{Table, damaged};
 use super::schema::{self, buffer, quantization, sparse_level, sparsity, tensor};
 use super::{Model, read_quantization};
 use crate::error::Result;
@@ -11,8 +11,14 @@ use crate::graph::Value;
 use crate::tensor::{DType, Shape, byte_len};
 
 impl Model<'_> {
-    /// `None` for a tensor that the graph cannot hold.
-    pub(super) fn value(&self, table: Table, buffers: &[Table]) -> Result<Option<Value>> {
+    /// `None` for a tensor that the graph cannot hold. `room` is how many bytes of sparse and
+    /// 4-bit weights may still be unpacked.
+    pub(super) fn value(
+        &self,
+        table: Table,
+        buffers: &[Table],
+        room: &mut usize,
+    ) -> Result<Option<Value>> {
         let [tensor_type] = table.scalar(tensor::TYPE)?;
         let is_nibbles = tensor_type == schema::INT4;
         let Ok(dtype) = (if is_nibbles { Ok(DType::I8) } else { schema::dtype_of(tensor_type) })
@@ -21,6 +27,7 @@ impl Model<'_> {
         };
         let sizes = table.ints(tensor::SHAPE)?.into_iter();
         let shape: Shape = sizes.map(|size| usize::try_from(size).unwrap_or(1)).collect();
+        byte_len(dtype, &shape.iter().map(|&size| size.max(1)).collect::<Shape>())?;
         let (mut value, len) = (Value::plain(dtype, &shape), byte_len(dtype, &shape)?);
         if let Some(parameters) = table.table(tensor::QUANTIZATION)?.filter(|_| dtype.is_integer())
         {
@@ -45,7 +52,12 @@ impl Model<'_> {
             value.data = (len == 0).then(Bytes::new);
             return Ok(Some(value).filter(|_| !is_nibbles && !has_axis));
         };
-        value.data = match table.table(tensor::SPARSITY)? {
+        let layout = table.table(tensor::SPARSITY)?;
+        if is_nibbles || layout.is_some() {
+            let Some(left) = room.checked_sub(len) else { return Ok(None) };
+            *room = left;
+        }
+        value.data = match layout {
             _ if is_nibbles => Some(widen_nibbles(&stored, dtype, len)),
             Some(layout) => Sparse::read(layout, &shape)?.densify(&stored, dtype.size(), len),
             None => Some(stored.slice(..len.min(stored.len()))),
@@ -78,6 +90,9 @@ impl Sparse {
         let (order, blocked) =
             (layout.ints(sparsity::TRAVERSAL_ORDER)?, layout.ints(sparsity::BLOCK_MAP)?);
         let tables = layout.tables(sparsity::LEVELS)?;
+        if order.len() > 2 * shape.len() {
+            return Err(damaged("a sparse tensor has more levels than axes and blocks"));
+        }
         let stride =
             |axis: i32| shape.iter().skip((axis as usize).saturating_add(1)).product::<usize>();
         let inner = |axis: i32| blocked.get((axis as usize).checked_sub(shape.len())?).copied();

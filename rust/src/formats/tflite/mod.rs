@@ -1,8 +1,10 @@
 //! TFLite models: the inputs, outputs, state and operators of one signature.
 
+mod check;
 mod constants;
 mod extract;
 mod flatbuffer;
+mod limits;
 mod operators;
 mod read;
 mod rewrite;
@@ -23,9 +25,6 @@ use super::{not_numeric, select_graph};
 use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::{Dim, Quantization, Shape, TensorSpec};
-
-/// The most tensors and operators that a model may list, over all its subgraphs.
-const MAX_OBJECTS: usize = 1 << 22;
 
 pub struct Model<'a> {
     bytes: &'a Bytes,
@@ -70,7 +69,8 @@ pub struct Endpoint {
 impl<'a> Model<'a> {
     pub fn parse(bytes: &'a Bytes, graph: Option<&str>) -> Result<Self> {
         let root = Table::root(bytes)?;
-        check_appended_buffers(root, bytes.len())?;
+        limits::check(root, bytes.len())?;
+        check_buffers(root, bytes.len())?;
         let codes: Vec<u32> = root
             .tables(model::OPERATOR_CODES)?
             .into_iter()
@@ -197,15 +197,9 @@ fn builtin_code(table: Table) -> Result<u32> {
 /// LiteRT never checks those of intermediates.
 fn read_subgraphs(root: Table<'_>, code_count: usize) -> Result<Vec<Subgraph<'_>>> {
     let mut subgraphs = Vec::new();
-    let mut objects = 0;
     for table in root.tables(model::SUBGRAPHS)? {
         let tensors = table.tables(subgraph::TENSORS)?;
         let operators = table.tables(subgraph::OPERATORS)?;
-        objects += tensors.len() + operators.len();
-        if objects > MAX_OBJECTS {
-            let limit = format!("the TFLite model has over {MAX_OBJECTS} tensors and operators");
-            return Err(Error::Model(limit));
-        }
         for op in &operators {
             let used = [op.ints(operator::INPUTS)?, op.ints(operator::OUTPUTS)?].concat();
             let intermediates = op.ints(operator::INTERMEDIATES)?;
@@ -222,7 +216,14 @@ fn read_subgraphs(root: Table<'_>, code_count: usize) -> Result<Vec<Subgraph<'_>
 }
 
 /// Large models keep their weights behind the flatbuffer, where its verifier does not look.
-fn check_appended_buffers(root: Table, file_len: usize) -> Result<()> {
+fn check_buffers(root: Table, file_len: usize) -> Result<()> {
+    // LiteRT would open any path that they name.
+    if !root.vector::<4>(model::EXTERNAL_BUFFERS)?.is_empty() {
+        return Err(Error::Unsupported(
+            "the TFLite model keeps weights in other files; convert it with all of them inside"
+                .into(),
+        ));
+    }
     for table in root.tables(model::BUFFERS)? {
         let word = |slot| table.scalar(slot).map(u64::from_le_bytes);
         let offset = word(buffer::OFFSET)?;

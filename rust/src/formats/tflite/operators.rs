@@ -36,16 +36,16 @@ impl<'b> Node<'_, 'b> {
         self.inputs.get(slot).copied().flatten()
     }
 
-    fn input(&self, slot: usize) -> Refusable<Term<'b>> {
+    pub(super) fn input(&self, slot: usize) -> Refusable<Term<'b>> {
         self.optional(slot).ok_or_else(|| format!("its input {slot} is absent"))
     }
 
-    fn integers(&self, slot: usize) -> Refusable<Vec<i64>> {
+    pub(super) fn integers(&self, slot: usize) -> Refusable<Vec<i64>> {
         let numbers = self.input(slot)?.value().tensor().map(|tensor| tensor.integers());
         numbers.ok_or_else(|| format!("its input {slot} is not a constant"))
     }
 
-    fn axes(&self) -> Refusable<Vec<usize>> {
+    pub(super) fn axes(&self) -> Refusable<Vec<usize>> {
         self.integers(1)?.into_iter().map(|axis| self.input(0)?.axis(axis)).collect()
     }
 
@@ -53,7 +53,7 @@ impl<'b> Node<'_, 'b> {
         self.options.and_then(|options| options.scalar(slot).ok()).unwrap_or([0; N])
     }
 
-    fn int(&self, slot: usize) -> i64 {
+    pub(super) fn int(&self, slot: usize) -> i64 {
         i32::from_le_bytes(self.option(slot)).into()
     }
 
@@ -99,6 +99,7 @@ impl<'b> Node<'_, 'b> {
         if self.outputs.is_empty() || self.inputs.is_empty() {
             return Err(NO_TRANSLATION.into());
         }
+        self.check()?;
         let x = self.input(0)?;
         let data = &self.inputs[..if self.op == "RESHAPE" { 1 } else { self.inputs.len() }];
         if ["RESHAPE", "MAXIMUM", "MINIMUM"].contains(&self.op)

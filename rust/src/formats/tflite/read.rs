@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 use crate::graph::{Edge, Form, Id, Program, Value};
 use crate::tensor::{DType, Shape, Tensors};
 
+/// How many times the file's size its weights may take when unpacked. The rest stay with the engine.
+const MOST_UNPACKED: usize = 64;
+
 impl Operator<'_> {
     /// Whether it gives the same in every run.
     fn is_constant(&self, program: &Program) -> bool {
@@ -92,6 +95,7 @@ impl Model<'_> {
         let names: HashMap<Id, &String> = ends.map(|end| (end.tensor, &end.spec.name)).collect();
         let (reserved, mut taken): (HashSet<&String>, _) =
             (names.values().copied().collect(), HashSet::new());
+        let mut room = self.bytes.len().saturating_mul(MOST_UNPACKED);
         for (id, &table) in self.subgraphs[self.entry].tensors.iter().enumerate() {
             let mut name = names
                 .get(&id)
@@ -104,7 +108,7 @@ impl Model<'_> {
             }
             // State stays inside the engine.
             let value = self
-                .value(table, &buffers)?
+                .value(table, &buffers, &mut room)?
                 .filter(|_| table.scalar(tensor::IS_VARIABLE).is_ok_and(|it| it == [0]));
             let form = if value.is_some() { Form::Fixed } else { Form::Foreign };
             program.add_edge(Edge { name, form }, value.unwrap_or(Value::plain(DType::U8, &[])));

@@ -8,8 +8,9 @@ pub mod model {
     pub const SUBGRAPHS: usize = 2;
     pub const BUFFERS: usize = 4;
     pub const SIGNATURES: usize = 7;
-    /// Description, metadata and external buffers.
-    pub const OTHER_OBJECTS: [usize; 5] = [3, 5, 6, 8, 9];
+    pub const EXTERNAL_BUFFERS: usize = 9;
+    /// Description and metadata.
+    pub const OTHER_OBJECTS: [usize; 3] = [3, 5, 6];
 }
 
 pub mod subgraph {

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use driver_control::numbers;
+use driver_control::{Life, numbers};
 use parking_lot::Mutex;
 
 use crate::devices::{self, DEVICES, Device};
@@ -19,6 +19,7 @@ use crate::{
 
 pub struct Compilation {
     pub model: Arc<Model>,
+    pub life: Life,
     /// `None` if NNAPI chooses.
     devices: Option<Vec<&'static Device>>,
     cache_file: Mutex<Option<PathBuf>>,
@@ -45,6 +46,7 @@ impl Compilation {
                 Self {
                     model,
                     devices,
+                    life: Life::now(),
                     cache_file: Mutex::default(),
                     finished: OnceLock::new(),
                     first_results: OnceLock::new(),

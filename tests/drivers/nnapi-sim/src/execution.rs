@@ -131,6 +131,7 @@ impl Execution {
     }
 
     fn compute(&self, bindings: &[(Operand, Region)]) -> Results {
+        ensure(self.compilation.life.goes_on(), crate::DEAD_OBJECT)?;
         self.compilation.model.finished()?.check_constants()?;
         let (inputs, outputs) = bindings.split_at(self.model()?.inputs.len());
         for (side, bound) in [("input", inputs), ("output", outputs)] {

@@ -40,6 +40,7 @@ const OP_FAILED: c_int = 5;
 const BAD_STATE: c_int = 6;
 const UNMAPPABLE: c_int = 7;
 const OUTPUT_INSUFFICIENT_SIZE: c_int = 8;
+const DEAD_OBJECT: c_int = 14;
 
 /// Exports functions of NNAPI, which tests can count, hold and fail.
 macro_rules! export {

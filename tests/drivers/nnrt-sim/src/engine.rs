@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use driver_control::numbers;
 use npuasync::backends::Executable;
-use npuasync::backends::onnxruntime::{Onnx, Source};
+use npuasync::backends::onnxruntime::Onnx;
 use npuasync::formats::onnx;
 use npuasync::tensor::{Shape, TensorRef, Tensors};
 use parking_lot::Mutex;
@@ -65,12 +65,9 @@ fn complain(error: &dyn std::fmt::Display) {
 
 fn load(graph: &Graph, device: &Device, shapes: &[Shape]) -> Option<Onnx> {
     let written = decode::whole(graph, device, shapes).and_then(|graph| onnx::write(&graph));
-    let source = Source::Bytes {
-        model: written.as_ref().inspect_err(|error| complain(error)).ok()?,
-        folder: None,
-    };
+    let written = written.inspect_err(|error| complain(error)).ok()?;
     engine::open("NNRT_SIM_ORT_LIBRARY")
-        .and_then(|engine| Onnx::load(engine, source, Some(1)))
+        .and_then(|engine| Onnx::from_bytes(engine, &written, Some(1)))
         .inspect_err(|error| complain(error))
         .ok()
 }

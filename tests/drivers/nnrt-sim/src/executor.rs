@@ -4,7 +4,7 @@ use std::ffi::{CString, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use driver_control::numbers;
+use driver_control::{Life, numbers};
 use npuasync::tensor::{Shape, TensorRef};
 
 use crate::compilation::{Compilation, Settings};
@@ -20,6 +20,7 @@ struct Executor {
     settings: Settings,
     prepared: Arc<Prepared>,
     has_run: AtomicBool,
+    life: Life,
 }
 
 impl Object for Executor {
@@ -48,6 +49,7 @@ impl Executor {
         if *IS_INSTANT && self.has_run.swap(true, Relaxed) {
             return Ok(());
         }
+        ensure(self.life.goes_on(), UNAVAILABLE_DEVICE)?;
         let (is_idle, extra_rows) = {
             let numbers = numbers();
             (numbers.get("idle") != 0, numbers.get("extra_row") as i32)
@@ -132,7 +134,7 @@ export! {
     fn Executor_Construct(compilation: Handle) -> Handle {
         let settings = Api::get::<Compilation>(compilation)?.0.lock().clone();
         let prepared = settings.cache().and(settings.prepared.clone().ok_or(INVALID_PARAMETER))?;
-        Ok(register(Executor { settings, prepared, has_run: false.into() }))
+        Ok(register(Executor { settings, prepared, has_run: false.into(), life: Life::now() }))
     }
 
     fn Executor_Destroy(place: *mut Handle) {

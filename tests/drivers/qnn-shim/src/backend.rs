@@ -9,6 +9,8 @@ use crate::{Pointer, Provider, Status, count_handle, intercept, member, memory, 
 
 pub const HEADER_WORDS: usize = 5;
 const SLOTS: usize = 82;
+const MOST_SEEN: i64 = 1 << 14;
+const SUBSYSTEM_RESTART: Status = 1007;
 pub const TENSOR_SIZE: usize = 144;
 
 type LogCallback = unsafe extern "C" fn(*const c_char, u32, u64, Pointer);
@@ -73,7 +75,9 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
         count_handle("log", 1, forward())
     });
     intercept!(provider[HEADER_WORDS + 27] = logFree(log: Pointer) |forward| count_handle("log", -1, forward()));
-    intercept!(provider[HEADER_WORDS + 40] = deviceCreate(log: Pointer, config: Pointer, out: Pointer) |forward| forward());
+    intercept!(provider[HEADER_WORDS + 40] = deviceCreate(log: Pointer, config: Pointer, out: Pointer)
+        |forward| count_handle("device", 1, forward()));
+    intercept!(provider[HEADER_WORDS + 43] = deviceFree(device: Pointer) |forward| count_handle("device", -1, forward()));
     intercept!(provider[HEADER_WORDS + 4] = backendGetBuildId(out: *mut *const c_char) |forward| {
         let status = forward();
         if numbers().get("other_sdk") != 0 {
@@ -90,7 +94,9 @@ pub unsafe extern "C" fn QnnInterface_getProviders(
 
 fn adopt_context(status: Status, context: usize) -> Status {
     if status == 0 {
-        numbers().set(&format!("handle.live.{context}"), 1);
+        let mut numbers = numbers();
+        let restarts = numbers.get("restarts");
+        numbers.set(&format!("handle.live.{context}"), 1 + restarts);
     }
     count_handle("context", 1, status)
 }
@@ -117,12 +123,17 @@ unsafe fn corrupt(tensor: Pointer) {
 fn execute(context: usize, first_word: u32, forward: impl FnOnce() -> Status) -> Status {
     let mut state = numbers();
     let position = state.add("seen", 1) - 1;
-    state.set(&format!("seen.{position}"), first_word.into());
+    if position < MOST_SEEN {
+        state.set(&format!("seen.{position}"), first_word.into());
+    }
     state.add(&format!("handle.running.{context}"), 1);
-    let live = state.get(&format!("handle.live.{context}")) == 1;
+    if first_word != 0 && state.get("fatal") == first_word.into() {
+        state.add("restarts", 1);
+    }
+    let (life, restarts) = (state.get(&format!("handle.live.{context}")), state.get("restarts"));
     drop(state);
-    check(live);
-    let status = forward();
+    check(life > 0);
+    let status = if life > restarts { forward() } else { SUBSYSTEM_RESTART };
     numbers().add(&format!("handle.running.{context}"), -1);
     status
 }

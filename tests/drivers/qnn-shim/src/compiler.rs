@@ -25,6 +25,12 @@ struct OpConfig {
 static CULPRIT: Mutex<Option<String>> = Mutex::new(None);
 
 pub fn watch(provider: &mut Provider) {
+    intercept!(provider[HEADER_WORDS + 11] = contextGetBinarySize(context: Pointer, size: Pointer) |forward| forward());
+    intercept!(provider[HEADER_WORDS + 12] = contextGetBinary(context: Pointer, to: Pointer, size: u64, written: Pointer)
+        |forward| forward());
+    intercept!(provider[HEADER_WORDS + 15] = graphCreate(context: Pointer, name: Pointer, config: Pointer, out: Pointer)
+        |forward| forward());
+    intercept!(provider[HEADER_WORDS + 24] = tensorCreateGraphTensor(graph: Pointer, tensor: Pointer) |forward| forward());
     intercept!(provider[HEADER_WORDS + 7] = backendValidateOpConfig(backend: Pointer, op: OpConfig)
         |forward| forward());
     intercept!(provider[HEADER_WORDS + 18] = graphAddNode(graph: Pointer, op: OpConfig) |_forward| {

@@ -13,12 +13,13 @@
 //! | `backend_id`, `api_minor` | What the provider claims to be |
 //! | `other_sdk` | It claims another build id |
 //! | `corrupt` | The last output is 1: zeroed, 2: given a NaN, 3: given an infinity, 4: shifted |
+//! | `fatal` | A run whose first input begins with this 32-bit number restarts the device |
 //! | `unfinished.T` | A graph with a node of type `T` fails to finalize, and the log names the node |
 //! | `tanh_for.T` | A node of type `T` is compiled as a tanh |
 //!
 //! | Get | Meaning |
 //! |---|---|
-//! | `live.context`, `live.system`, `live.backend`, `live.log` | Handles not yet freed |
+//! | `live.context`, `live.system`, `live.backend`, `live.device`, `live.log` | Handles not yet freed |
 //! | `nodes.T` | Nodes of type `T` that were added to graphs |
 //! | `live.vote`, `corner` | Power votes not yet withdrawn, and the voltage that the last asked for |
 //! | `seen.N` | The first four bytes of the first input of execution N, read after any hold |

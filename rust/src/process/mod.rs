@@ -1,20 +1,12 @@
 //! State that belongs to one process: a forked child has none of its parent's threads.
 
+pub mod fork;
+pub mod threads;
+
 use std::num::NonZero;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-static GENERATION: AtomicUsize = AtomicUsize::new(0);
-
-/// How many forks lie between the process that imported us and this one.
-pub fn generation() -> usize {
-    GENERATION.load(Relaxed)
-}
-
-/// Called in the child, right after a fork.
-pub fn forked() {
-    GENERATION.fetch_add(1, Relaxed);
-}
+pub use fork::generation;
 
 /// The cores that this process may use, within its affinity mask and CPU quota.
 pub fn cores() -> usize {

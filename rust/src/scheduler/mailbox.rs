@@ -1,21 +1,17 @@
 //! How workers tell an event loop of results without touching Python: a list and a bell.
 //!
-//! The bell is a socket, which every loop on every system can wait for. It rings once, when the
-//! list reaches the length that the loop last asked for.
+//! The bell rings once, when the list reaches the length that the loop last asked for.
 
 use std::collections::VecDeque;
-use std::io::Write;
-use std::net::TcpStream;
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, MutexGuard};
+use crate::sync::{Mutex, MutexGuard};
 
-use crate::scheduler::Listener;
+use super::promise::Listener;
 
 pub struct Mailbox {
     state: Mutex<State>,
-    /// One end of a socket pair. Only `send` is used, which any stream socket has.
-    bell: TcpStream,
+    bell: Box<dyn Fn() + Send + Sync>,
 }
 
 struct State {
@@ -36,16 +32,9 @@ impl State {
 }
 
 impl Mailbox {
-    /// # Safety
-    /// `socket` must be a connected, non-blocking socket that nothing else closes.
-    pub unsafe fn new(socket: u64) -> Self {
-        // SAFETY: by the contract above.
-        #[cfg(unix)]
-        let bell = unsafe { std::os::fd::FromRawFd::from_raw_fd(socket as _) };
-        // SAFETY: by the contract above.
-        #[cfg(windows)]
-        let bell = unsafe { std::os::windows::io::FromRawSocket::from_raw_socket(socket as _) };
-        Self { state: Mutex::new(State { tokens: Vec::new(), ring_at: Some(1) }), bell }
+    pub fn new(bell: impl Fn() + Send + Sync + 'static) -> Self {
+        let state = Mutex::new(State { tokens: Vec::new(), ring_at: Some(1) });
+        Self { state, bell: Box::new(bell) }
     }
 
     /// It posts `token`, for as long as the loop's mailbox exists.
@@ -70,8 +59,7 @@ impl Mailbox {
         if state.is_due() {
             state.ring_at = None;
             drop(state);
-            // It fails only if the socket is full, so already ringing, or the loop is gone.
-            (&self.bell).write_all(&[0]).ok();
+            (self.bell)();
         }
     }
 }

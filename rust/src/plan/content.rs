@@ -1,0 +1,108 @@
+//! Where a model's bytes are: with the caller, or in a file and perhaps others beside it.
+
+use std::io::{Cursor, Read};
+use std::path::{Component, Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::files::Stamped;
+use crate::backends::onnxruntime::Weights;
+use crate::error::{Error, Result};
+use crate::formats::Kind;
+use crate::formats::onnx::Outline;
+
+#[derive(Clone)]
+pub enum Content {
+    /// Read only when needed, which a warm start does not.
+    File(Stamped),
+    Bytes(Bytes),
+}
+
+/// The files with an ONNX model's external data, by the names that it has for them.
+#[derive(Default)]
+pub struct ExternalData {
+    files: Vec<(String, Stamped)>,
+    folder: Option<PathBuf>,
+}
+
+/// Of a file that is `held`.
+const MOST_HELD: u64 = 64 << 20;
+
+impl Content {
+    pub fn kind(&self) -> Result<Kind> {
+        let mut head = Vec::new();
+        match self {
+            Self::Bytes(bytes) => head.extend(bytes.iter().take(Kind::HEAD)),
+            Self::File(file) => {
+                let read = file.open()?.take(Kind::HEAD as u64).read_to_end(&mut head);
+                read.map_err(|error| Error::file(&file.path, &error))?;
+            }
+        }
+        Kind::identify(&head)
+    }
+
+    pub fn outline(&self) -> Result<Outline> {
+        match self {
+            Self::File(file) => Outline::read(file.open()?, file.len),
+            Self::Bytes(bytes) => Outline::read(Cursor::new(bytes), bytes.len() as u64),
+        }
+    }
+
+    pub fn read(&self) -> Result<Bytes> {
+        match self {
+            Self::File(file) => file.read(),
+            Self::Bytes(bytes) => Ok(bytes.clone()),
+        }
+    }
+
+    /// In memory, unless it is large.
+    pub fn held(self) -> Result<Self> {
+        match &self {
+            Self::File(file) if file.len <= MOST_HELD => file.read().map(Self::Bytes),
+            _ => Ok(self),
+        }
+    }
+
+    fn folder(&self) -> Option<&Path> {
+        if let Self::File(file) = self { file.path.parent() } else { None }
+    }
+
+    /// A file that the model names. It must lie in the model's folder. If the model is a link, as
+    /// in the Hugging Face cache, it may also be a link into the folder of the model's target.
+    pub fn beside(&self, name: &str) -> Result<Stamped> {
+        let refuse = |why: &str| Error::Model(format!("the model needs the file {name:?}, {why}"));
+        let outside = || refuse("which lies outside the model's folder");
+        let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if !Path::new(name).components().all(is_inside) {
+            return Err(outside());
+        }
+        let (Self::File(model), Some(folder)) = (self, self.folder()) else {
+            return Err(refuse("so pass its path, not its bytes"));
+        };
+        let path = folder.join(name);
+        let real = path.canonicalize().map_err(|error| refuse(&format!("beside it: {error}")))?;
+        let target = model.path.canonicalize().map(|target| target.with_file_name(""));
+        match folder.canonicalize().iter().chain(&target).any(|home| real.starts_with(home)) {
+            true => Stamped::new(&path),
+            false => Err(outside()),
+        }
+    }
+
+    pub fn external_data(&self, outline: &Outline) -> Result<ExternalData> {
+        let find = |name: &String| Ok((name.clone(), self.beside(name)?));
+        let files = outline.external_files.iter().map(find).collect::<Result<_>>()?;
+        Ok(ExternalData { files, folder: self.folder().map(Into::into) })
+    }
+}
+
+impl ExternalData {
+    pub fn files(&self) -> impl Iterator<Item = &Stamped> {
+        self.files.iter().map(|(_, file)| file)
+    }
+
+    pub fn read(&self) -> Result<Weights> {
+        let read = |(name, file): &(String, Stamped)| Ok((name.into(), file.read()?));
+        let files = self.files.iter().map(read).collect::<Result<_>>()?;
+        Ok(Weights { files, folder: self.folder.clone() })
+    }
+}

@@ -1,0 +1,46 @@
+//! Our threads. The end of the process waits for those that may be inside a vendor library.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use super::PerProcess;
+use crate::error::{Error, Result};
+
+/// Engines recurse over graphs, and expect the stack that a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+static BUSY: PerProcess<AtomicUsize> = PerProcess::new();
+
+struct Busy;
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        BUSY.get().fetch_sub(1, SeqCst);
+    }
+}
+
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    match std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(body) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Error::device("npuasync", format!("cannot start a thread: {error}"))),
+    }
+}
+
+/// Does `work` on a thread of its own, so that it holds up nothing else, even if it hangs.
+pub fn detach(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    BUSY.get().fetch_add(1, SeqCst);
+    let busy = Busy;
+    spawn("npuasync-task", move || {
+        work();
+        drop(busy);
+    })
+}
+
+/// For what can take long to drop.
+pub fn discard(value: impl Send + 'static) {
+    detach(move || drop(value)).ok();
+}
+
+/// Whether any detached work has not ended.
+pub fn is_busy() -> bool {
+    BUSY.get().load(SeqCst) > 0
+}
