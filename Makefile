@@ -7,13 +7,12 @@ export ORT_DISABLE_TELEMETRY := 1
 # One interpreter for maturin and cargo, so that neither rebuilds what the other built.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test lint format bench develop
+.PHONY: demo test lint format bench soak fuzz valgrind drivers develop
 
 demo: develop $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py
 
-test: lint develop
-	cargo build --locked --release -p qnn-shim -p nnapi-sim -p nnrt-sim
+test: lint develop drivers
 	cargo test --locked
 	$(BIN)/pytest
 
@@ -29,9 +28,28 @@ format: $(VENV)/test.installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: develop $(VENV)/bench.installed
-	cargo build --locked --release -p qnn-shim -p nnapi-sim -p nnrt-sim
+bench: develop drivers $(VENV)/bench.installed
 	PYTHONPATH=tests $(BIN)/python benches/run.py $(ARGS)
+
+# The long forms of two suites.
+soak: develop drivers $(VENV)/test.installed
+	$(BIN)/pytest -s --timeout 0 --long tests/test_soak.py tests/test_exit.py
+
+FUZZ_SECONDS ?= 600
+fuzz: $(VENV)/test.installed
+	cargo install --locked --root target/tools cargo-fuzz
+	PYTHONPATH=tests $(BIN)/python fuzz/seed.py
+	for target in onnx tflite nnapi sealed; do \
+	    target/tools/bin/cargo-fuzz run --sanitizer none --release --debug-assertions $$target -- \
+	        -max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=5 -malloc_limit_mb=300 || exit; \
+	done
+
+valgrind: develop drivers $(VENV)/test.installed
+	PYTHONMALLOC=malloc valgrind --error-exitcode=1 --suppressions=tests/valgrind.supp \
+	    $(BIN)/python -m pytest --timeout 0 tests/test_backends.py
+
+drivers:
+	cargo build --locked --release -p qnn-shim -p nnapi-sim -p nnrt-sim
 
 develop: $(VENV)/build.installed
 	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --release

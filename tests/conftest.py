@@ -13,7 +13,7 @@ import npuasync
 from npuasync import _libraries
 from npuasync._libraries import Host
 
-from support import onnx_models, oracles
+from support import onnx_models, oracles, tflite_models
 from support.shim import SIMULATORS, Shim, install, is_holding, until_sync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -21,6 +21,15 @@ hypothesis.settings.load_profile("seeded")
 
 # The suites that need no simulator run on these instead, such as a phone's own library.
 REAL = {name: os.environ.pop(f"NPUASYNC_{name.upper()}_LIBRARY", None) for name in SIMULATORS}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="the full soak, and 200 of each exit")
+
+
+@pytest.fixture
+def is_long(request):
+    return request.config.getoption("--long")
 
 
 class LoopWithoutReaders(asyncio.SelectorEventLoop):
@@ -182,6 +191,14 @@ def driver(request):
     vars(driver).update(backend=request.param, lost=lost)
     vars(driver).update(compile=compile_call, load=load_call, run=run_call)
     return driver
+
+
+@pytest.fixture
+def models(tmp_path, add_one):
+    """A model for each engine, all taking shape (1, 4)."""
+    (tmp_path / "onnx").write_bytes(onnx_models.add_one().SerializeToString())
+    (tmp_path / "tflite").write_bytes(tflite_models.dense(1, 4).encode())
+    return [tmp_path / "onnx", tmp_path / "tflite", add_one]
 
 
 @pytest.fixture(scope="session")

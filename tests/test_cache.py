@@ -135,9 +135,9 @@ def test_racing_processes_compile_once(shim, tmp_path):
         with npuasync.compile_sync("model", device="qnn") as session:
             print(session.cache_state, shim.driver_get(b"calls.graphFinalize"))
     """
-    with ThreadPoolExecutor(4) as pool:
-        outputs = pool.map(lambda _: output_of(source, cwd=tmp_path).splitlines()[-1], range(4))
-    assert sorted(outputs) == ["hit 0"] * 3 + ["miss 1"]
+    with ThreadPoolExecutor(8) as pool:
+        outputs = pool.map(lambda _: output_of(source, cwd=tmp_path).splitlines()[-1], range(8))
+    assert sorted(outputs) == ["hit 0"] * 7 + ["miss 1"]
 
 
 def test_a_process_that_dies_compiling_leaves_nothing_in_the_way(shim, tmp_path):

@@ -59,28 +59,6 @@ def test_a_damaged_model_loads_or_is_a_model_error(model, data):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
-        (b"<!DOCTYPE html><html></html>", "web page"),
-        (b"PK\x03\x04" + bytes(60), "zip archive"),
-        (b"\x18\0\0\0ET12" + bytes(60), "ExecuTorch"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(60), "unknown"),
-        (bytes(64), "unknown"),
-    ],
-)
-def test_foreign_files_are_named(content, message):
-    with pytest.raises(npuasync.ModelError, match=message):
-        npuasync.compile_sync(content)
-
-
-def test_a_folder_is_no_model(tmp_path):
-    with pytest.raises(npuasync.ModelError, match="is a folder"):
-        npuasync.compile_sync(tmp_path)
-
-
-@pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
         ({"max_queue": 0}, ValueError, "max_queue must be from 1"),

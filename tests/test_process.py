@@ -1,17 +1,9 @@
-"""Import, threads, exit and fork, each in an interpreter of its own."""
+"""Import, threads and fork, each in an interpreter of its own."""
 
 import pytest
 
-from support import onnx_models, tflite_models
+from support import large_models
 from support.checks import output_of, python
-
-
-@pytest.fixture
-def models(tmp_path, add_one):
-    """A model for each engine, all taking shape (1, 4)."""
-    (tmp_path / "onnx").write_bytes(onnx_models.add_one().SerializeToString())
-    (tmp_path / "tflite").write_bytes(tflite_models.dense(1, 4).encode())
-    return [tmp_path / "onnx", tmp_path / "tflite", add_one]
 
 
 def test_importing_starts_no_thread_and_opens_no_library():
@@ -54,27 +46,6 @@ def test_sessions_share_threads_and_the_last_takes_them_along(models):
             time.sleep(0.01)
     """
     assert output_of(script, *models[:2]) == ""
-
-
-def test_exit_under_load_is_silent(models):
-    script = """
-        import asyncio, sys, threading, npuasync
-        sessions = [npuasync.compile_sync(model) for model in sys.argv[1:]]
-        def hammer():
-            while True:
-                for session in sessions:
-                    session.run_sync([[0] * 4])
-        async def main():
-            global tasks
-            tasks = [asyncio.create_task(s.run([[0] * 4])) for s in sessions * 300]
-            await tasks[0]
-        threading.Thread(target=hammer, daemon=True).start()
-        threading.Thread(target=npuasync.compile_sync, args=sys.argv[-1:], daemon=True).start()
-        asyncio.run(main())
-        futures = [session.submit([[0] * 4]) for session in sessions * 300]
-    """
-    for _ in range(8):
-        assert output_of(script, *models) == ""
 
 
 STUCK = """
@@ -173,3 +144,65 @@ def test_a_pending_future_is_refused_in_a_forked_child(shim, add_one):
         print(future.result()["y"][0, 0])
     """
     assert python(STUCK + script, add_one).stdout.split() == ["inherited", "1"]
+
+
+def test_a_forked_child_is_told_that_a_driver_cannot_work_there(npu, models):
+    script = """
+        import os, sys, warnings, npuasync
+        warnings.simplefilter("ignore", DeprecationWarning)
+        session = npuasync.compile_sync(sys.argv[1], device=sys.argv[2])
+        if os.fork():
+            status = os.waitstatus_to_exitcode(os.wait()[1])
+            print(status, session.run_sync([[1] * 4])["y"][0, 0])
+        else:
+            try:
+                npuasync.compile_sync(sys.argv[1], device=sys.argv[2])
+            except npuasync.DeviceError as error:
+                print("`spawn`" in str(error), npuasync.compile_sync(sys.argv[1]).device)
+            sys.exit(3)
+    """
+    assert output_of(script, models[0], npu).split() == ["True", "cpu", "3", "2"]
+
+
+@pytest.mark.parametrize("chain", ["onnx_chain", "tflite_chain"])
+def test_children_forked_while_others_compile_and_run_can_do_so_too(chain, tmp_path, is_long):
+    """The first fork comes while the engine is being opened."""
+    (tmp_path / "model").write_bytes(getattr(large_models, chain)(20))
+    script = """
+        import os, signal, sys, threading, time, warnings, npuasync
+        warnings.simplefilter("ignore", DeprecationWarning)
+        def work():
+            with npuasync.compile_sync(sys.argv[1]) as session:
+                for future in [session.submit([[1] * 4], timeout=60) for _ in range(50)]:
+                    assert future.result()["y"].tolist() == [[1] * 4]
+        def churn():
+            while True:
+                work()
+        for _ in range(2):
+            threading.Thread(target=churn, daemon=True).start()
+        for _ in range(int(sys.argv[2])):
+            time.sleep(0.003)
+            if os.fork() == 0:
+                signal.alarm(20)
+                work()
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    assert output_of(script, tmp_path / "model", 1000 if is_long else 50) == ""
+
+
+def test_a_dropped_session_frees_its_memory(tmp_path):
+    script = """
+        import sys, time, psutil, npuasync
+        npuasync.devices_sync()
+        def megabytes():
+            return psutil.Process().memory_info().rss >> 20
+        before, session = megabytes(), npuasync.compile_sync(sys.argv[1])
+        session.submit([0])
+        assert megabytes() > before + 150
+        del session
+        while megabytes() > before + 30:
+            time.sleep(0.01)
+    """
+    for tables in (large_models.onnx_tables, large_models.tflite_tables):
+        assert output_of(script, tables(tmp_path, count=2, rows=20 << 10)) == ""

@@ -82,9 +82,9 @@ def row(number, width=4):
     return np.full((1, width), number, np.int32)
 
 
-def python(source, *arguments, **options):
-    """Runs a script in a new interpreter."""
-    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+def python(source, *arguments, under=(), **options):
+    """Runs a script in a new interpreter, perhaps `under` another command."""
+    command = [*under, sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
 
 

@@ -13,17 +13,21 @@ def _steps(nodes):
     return [np.full((1, 4), (1 + i // 2 % 7) * (-1) ** i, "f") for i in range(nodes)]
 
 
-def onnx_chain(nodes, foreign_every=0):
-    """y = x. With `foreign_every`, that many nodes lie between two that no NPU has."""
-    names, made = ["x", *(f"v{i}" for i in range(nodes - 1)), "y"], []
-    for i in range(nodes):
-        source = names[i]
-        if foreign_every and i % foreign_every == foreign_every - 1:
-            made.append(onnx_models.node("Trilu", [source], [source := f"t{i}"]))
-        made.append(onnx_models.node("Add", [source, f"w{i}"], [names[i + 1]]))
+def _onnx(operators, weights):
+    """Each operator, with any weight that it names, follows the one before it."""
+    names = ["x", *(f"v{i}" for i in range(len(operators) - 1)), "y"]
+    nodes = [
+        onnx_models.node(op, [names[i], *rest], [names[i + 1]])
+        for i, (op, *rest) in enumerate(operators)
+    ]
     ends = [onnx_models.value(name, [1, 4]) for name in "xy"]
+    return onnx_models.encoded(nodes, ends[:1], ends[1:], weights)
+
+
+def onnx_chain(nodes):
+    """y = x, like the next two."""
     weights = {f"w{i}": step for i, step in enumerate(_steps(nodes))}
-    return onnx_models.encoded(made, ends[:1], ends[1:], weights)
+    return _onnx([("Add", name) for name in weights], weights)
 
 
 def tflite_chain(nodes):
@@ -42,6 +46,11 @@ def nnapi_chain(nodes):
     operations = [(blobs.ADD, [2 * i + 1, 2 * i + 2, 0], [2 * i + 3]) for i in range(nodes)]
     values.append((0, blobs.IMMEDIATE, blobs.words(0)))
     return blobs.blob(operands, values, operations, [1], [2 * nodes + 1])
+
+
+def onnx_parts(nodes):
+    """Every twentieth is one that no NPU has."""
+    return _onnx([*[("MatMul", "w")] * 19, ("Asinh",)] * (nodes // 20), {"w": np.eye(4, dtype="f")})
 
 
 WIDTH = 1024

@@ -1,6 +1,7 @@
 //! The vendor libraries, each opened at run time and each behind the one `Executable` trait.
 
 mod accelerator;
+mod driver_cache;
 mod library;
 pub mod litert;
 mod lowering;

@@ -18,10 +18,10 @@ pub enum Content {
     Bytes(Bytes),
 }
 
-/// The files with an ONNX model's external data, by the names that it has for them.
+/// The files with an ONNX model's external data.
 #[derive(Default)]
 pub struct ExternalData {
-    files: Vec<(String, Stamped)>,
+    pub files: Vec<Stamped>,
     folder: Option<PathBuf>,
 }
 
@@ -89,20 +89,20 @@ impl Content {
     }
 
     pub fn external_data(&self, outline: &Outline) -> Result<ExternalData> {
-        let find = |name: &String| Ok((name.clone(), self.beside(name)?));
-        let files = outline.external_files.iter().map(find).collect::<Result<_>>()?;
-        Ok(ExternalData { files, folder: self.folder().map(Into::into) })
+        let files = outline.external_files.iter().map(|name| self.beside(name));
+        let files: Vec<_> = files.collect::<Result<_>>()?;
+        let folder = self.folder().filter(|_| !files.is_empty()).map(Into::into);
+        Ok(ExternalData { files, folder })
     }
 }
 
 impl ExternalData {
-    pub fn files(&self) -> impl Iterator<Item = &Stamped> {
-        self.files.iter().map(|(_, file)| file)
-    }
-
-    pub fn read(&self) -> Result<Weights> {
-        let read = |(name, file): &(String, Stamped)| Ok((name.into(), file.read()?));
-        let files = self.files.iter().map(read).collect::<Result<_>>()?;
-        Ok(Weights { files, folder: self.folder.clone() })
+    /// Has the engine `read` the files, which must be as they were.
+    pub fn read<T>(&self, read: impl FnOnce(&Weights) -> Result<T>) -> Result<T> {
+        let check = || self.files.iter().try_for_each(Stamped::check_unchanged);
+        check()?;
+        let files = self.files.iter().flat_map(|file| file.path.canonicalize()).collect();
+        let outcome = read(&Weights { folder: self.folder.clone(), files });
+        check().and(outcome)
     }
 }

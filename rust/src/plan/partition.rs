@@ -1,12 +1,17 @@
 //! Groups a program's steps into as few parts as their dependencies allow.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::graph::{Form, Graph, Id, Op, Program};
 
 pub const ISLAND: &str = "too little work around it is on the device to pay for the transfers";
 const TIED: &str = "it lies between CPU nodes that share a value which cannot leave their engine";
+const TOO_MANY: &str = "the model falls into too many parts, and the device has the largest";
 
+/// Each cut takes time and memory in proportion to the whole model, so their product is bounded.
+const MOST_CUTS_TIMES_STEPS: usize = 1 << 19;
+const FEWEST_CUTS: usize = 8;
 /// Operations that a part must do for each element that it takes or gives.
 const WORK_PER_TRANSFER: usize = 4;
 /// And in all, unless it has a matrix product.
@@ -32,31 +37,51 @@ pub fn partition(program: &Program, reasons: &mut Reasons) -> Vec<Part> {
         let cost =
             |parts: &Vec<Part>| (parts.len(), parts.iter().filter(|part| part.on_device).count());
         let parts = alternatives.into_iter().min_by_key(cost).expect("there are two");
-        let is_foreign = |id: &&Id| program.edges[**id].form == Form::Foreign;
-        // A replayed operation may have no translation, and so no other place to run.
-        let is_translated =
-            |part: &Part| part.steps.iter().all(|&step| program.steps[step].refusal().is_none());
-        let mut moved = false;
-        for (index, part) in parts.iter().enumerate().filter(|(_, part)| part.on_device) {
-            let mut earlier = parts[..index].iter().flat_map(|part| &part.makes).filter(is_foreign);
-            let reason =
-                if earlier.any(|id| parts[index..].iter().any(|later| later.reads.contains(id))) {
-                    TIED
-                } else if parts.len() > 1
-                    && is_translated(part)
-                    && !pays(&program.subgraph(&part.steps, &part.makes))
-                {
-                    ISLAND
-                } else {
-                    continue;
-                };
-            part.steps.iter().for_each(|&step| reasons[step] = Some(reason.into()));
-            moved = true;
+        let mut moves = misplaced(program, &parts);
+        if moves.is_empty() {
+            let most = FEWEST_CUTS.max(MOST_CUTS_TIMES_STEPS / program.steps.len().max(1));
+            let mut movable: Vec<&Part> = parts
+                .iter()
+                .filter(|part| part.on_device && is_translated(program, part))
+                .collect();
+            movable.sort_by_key(|part| Reverse(part.steps.len()));
+            moves.extend(movable.into_iter().skip(most).map(|part| (part, TOO_MANY)));
         }
-        if !moved {
+        if moves.is_empty() {
             return parts;
         }
+        for (part, reason) in moves {
+            part.steps.iter().for_each(|&step| reasons[step] = Some(reason.into()));
+        }
     }
+}
+
+/// A replayed operation may have no translation, and so no other place to run.
+fn is_translated(program: &Program, part: &Part) -> bool {
+    part.steps.iter().all(|&step| program.steps[step].refusal().is_none())
+}
+
+/// The parts on the device that cannot be there, or do not pay.
+fn misplaced<'p>(program: &Program, parts: &'p [Part]) -> Vec<(&'p Part, &'static str)> {
+    let reads =
+        parts.iter().enumerate().flat_map(|(at, it)| it.reads.iter().map(move |id| (id, at)));
+    let last_reader: HashMap<&Id, usize> = reads.collect();
+    let (mut moves, mut tied_until) = (Vec::new(), 0);
+    for (index, part) in parts.iter().enumerate() {
+        let foreign = part.makes.iter().filter(|&&id| program.edges[id].form == Form::Foreign);
+        if !part.on_device {
+            tied_until =
+                foreign.filter_map(|id| last_reader.get(id)).fold(tied_until, |a, &b| a.max(b));
+        } else if index < tied_until {
+            moves.push((part, TIED));
+        } else if parts.len() > 1
+            && is_translated(program, part)
+            && !pays(&program.subgraph(&part.steps, &part.makes))
+        {
+            moves.push((part, ISLAND));
+        }
+    }
+    moves
 }
 
 /// Parts take turns, and each step joins the first of its side that has all that it reads.

@@ -55,25 +55,39 @@ impl Portable {
             Content::File(file) => cache.digest(file)?,
             Content::Bytes(bytes) => cache::key(xxh3_128(bytes)),
         };
-        let weights = self.data.files().map(|file| cache.digest(file));
+        let weights = self.data.files.iter().map(|file| cache.digest(file));
         Ok(cache::key((own, weights.collect::<Result<Vec<_>>>()?)))
     }
 
     fn files(&self) -> impl Iterator<Item = &Stamped> {
         let own = if let Content::File(file) = &self.content { Some(file) } else { None };
-        own.into_iter().chain(self.data.files())
+        own.into_iter().chain(&self.data.files)
     }
 
-    fn file_bytes(&self) -> u64 {
-        self.files().map(|file| file.len).sum()
+    fn len(&self) -> u64 {
+        let own = match &self.content {
+            Content::File(file) => file.len,
+            Content::Bytes(bytes) => bytes.len() as u64,
+        };
+        own + self.data.files.iter().map(|file| file.len).sum::<u64>()
     }
 
-    /// Makes it independent of what becomes of its files, unless it cannot be put in one. A large
-    /// model's copy lies in the cache, so that it takes no memory and a warm start need not read it.
+    /// ONNX cannot hold more in one piece, and compiling takes several copies.
+    fn check_len(&self, what: &str) -> Result<()> {
+        let refusal = || Error::Unsupported(format!("a model of over 2 GiB cannot be {what}"));
+        (self.len() <= onnx::MAX_BYTES).then_some(()).ok_or_else(refusal)
+    }
+
+    /// Makes it independent of what becomes of its files. A large model's copy lies in the cache,
+    /// so that it takes no memory and a warm start need not read it.
     pub fn keep(&mut self, digest: &str, cache: &Cache) {
-        if self.file_bytes() >= LARGE_FILE {
-            self.copy =
-                cache.keep(&cache::key(("model", digest)), self.file_bytes(), || self.bytes());
+        match self.len() {
+            // It will be on the CPU for good.
+            len if len > onnx::MAX_BYTES => return,
+            len if len >= LARGE_FILE && self.files().next().is_some() => {
+                self.copy = cache.keep(&cache::key(("model", digest)), len, || self.bytes());
+            }
+            _ => {}
         }
         if self.copy.is_none()
             && let Ok(bytes) = self.bytes()
@@ -88,14 +102,11 @@ impl Portable {
     }
 
     fn gather(&self) -> Result<Bytes> {
-        if self.data.files().next().is_none() {
+        if self.data.files.is_empty() {
             return self.content.read();
-        } else if self.file_bytes() > onnx::MAX_BYTES {
-            let why = "a model of over 2 GiB runs only on the CPU, and cannot be exported";
-            return Err(Error::Unsupported(why.into()));
         }
-        let (model, weights) = (self.content.read()?, self.data.read()?);
-        self.onnxruntime()?.embed_weights(&model, &weights)
+        self.check_len("put in one file")?;
+        self.data.read(|weights| self.onnxruntime()?.embed_weights(&self.content.read()?, weights))
     }
 
     fn onnxruntime(&self) -> Result<&'static onnxruntime::Engine> {
@@ -146,9 +157,10 @@ impl Portable {
             (Content::File(file), Format::Onnx)
                 if self.copy.is_none() || self.files().all(Stamped::is_in_place) =>
             {
-                let (source, weights) = (onnxruntime::Source::File(&file.path), self.data.read()?);
-                let loaded =
-                    onnxruntime::Onnx::load(self.onnxruntime()?, source, &weights, self.threads);
+                let (engine, source) = (self.onnxruntime()?, onnxruntime::Source::File(&file.path));
+                let loaded = self
+                    .data
+                    .read(|weights| onnxruntime::Onnx::load(engine, source, weights, self.threads));
                 file.check_unchanged()?;
                 Ok(Arc::new(loaded?))
             }
@@ -180,6 +192,7 @@ impl Portable {
 
     /// `is_half` tells whether the device computes in float16.
     pub fn read(&self, inputs: &[TensorSpec], shapes: &Shapes, is_half: bool) -> Result<Reading> {
+        self.check_len("compiled for an NPU")?;
         let (bytes, pinned) = (self.bytes()?, sample::pinned(inputs, shapes));
         if self.format == Format::Onnx {
             let folded = self.onnxruntime()?.fold(&onnx::Model::parse(bytes)?, &pinned)?;

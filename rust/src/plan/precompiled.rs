@@ -135,7 +135,7 @@ impl Executable for Precompiled {
 }
 
 fn assemble(files: &Files, Loader { unit, options, libraries }: &Loader) -> Result<Assembly> {
-    let (model, weights) = (&Model::parse(files.model.read()?)?, files.data.read()?);
+    let model = &Model::parse(files.model.read()?)?;
     let stages = model.stages()?;
     let nodes = stages.iter().filter_map(|stage| match stage {
         Stage::Context(node) => Some(node),
@@ -178,7 +178,9 @@ fn assemble(files: &Files, Loader { unit, options, libraries }: &Loader) -> Resu
                 nodes.reads.iter().filter_map(|name| chain.value(name).cloned()).collect();
             let source = onnxruntime::Source::Bytes(&model.extract(&known, &nodes.outputs)?);
             let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
-            let part = onnxruntime::Onnx::load(engine, source, &weights, options.threads)?;
+            let part = files.data.read(|weights| {
+                onnxruntime::Onnx::load(engine, source, weights, options.threads)
+            })?;
             let (reads, makes) = (part.inputs().to_vec(), part.outputs().to_vec());
             chain.push(Arc::new(part), &reads, makes)?;
         } else if let (Stage::Context(node), Some(Bound { graph, reads, makes })) =

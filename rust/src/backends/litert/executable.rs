@@ -4,7 +4,7 @@
 //! never more than have run at once: single-threaded ones under load, and one that takes every
 //! core while slow requests come alone.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::sync::Mutex;
@@ -16,16 +16,18 @@ use super::{Engine, sys};
 use crate::backends::{Executable, Load, Variables};
 use crate::error::{Error, Result};
 use crate::formats::tflite::{self, Endpoint, Interface};
-use crate::process::cores;
+use crate::process::{PerProcess, cores};
 use crate::tensor::{TensorRef, TensorSpec, Tensors};
 
 /// Shorter runs lose more to handing work between threads than they gain.
 const SHORTEST_PARALLEL_RUN: Duration = Duration::from_micros(250);
 /// Going wide saves at least half of a run, and costs two compiles if load then returns.
 const COMPILES_TO_EARN: u32 = 4;
+/// Each wide interpreter has a pool of threads, so only the models that went wide last stay so.
+const MOST_WIDE: usize = 4;
 
 pub struct Tflite {
-    idle: Mutex<Idle>,
+    idle: Arc<Mutex<Idle>>,
     model: Arc<Model>,
     interface: Arc<Interface>,
     inputs: Vec<TensorSpec>,
@@ -38,10 +40,24 @@ pub struct Tflite {
     has_varying_sizes: bool,
 }
 
+#[derive(Default)]
 struct Idle {
     instances: Vec<Instance>,
     /// Time spent in slow, lone runs since the last crowded one.
     alone_for: Duration,
+    is_wide: bool,
+}
+
+fn note_wide(idle: &Arc<Mutex<Idle>>) {
+    static WIDE: PerProcess<Mutex<Vec<Weak<Mutex<Idle>>>>> = PerProcess::new();
+    let mut wide = WIDE.get().lock();
+    wide.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(idle));
+    wide.push(Arc::downgrade(idle));
+    let oldest = (wide.len() > MOST_WIDE).then(|| wide.remove(0));
+    drop(wide);
+    if let Some(oldest) = oldest.as_ref().and_then(Weak::upgrade) {
+        let _evicted = std::mem::take(&mut *oldest.lock());
+    }
 }
 
 impl Tflite {
@@ -89,7 +105,7 @@ impl Tflite {
             Err(error) => return Err(refused(error)),
         };
         Ok(Self {
-            idle: Mutex::new(Idle { instances, alone_for: Duration::ZERO }),
+            idle: Arc::new(Idle { instances, ..Idle::default() }.into()),
             compile_time: started.elapsed(),
             is_single_use,
             has_varying_sizes,
@@ -101,6 +117,10 @@ impl Tflite {
         })
     }
 
+    fn threads_for(&self, idle: &Idle) -> usize {
+        self.threads.unwrap_or_else(|| if idle.is_wide { cores() } else { 1 })
+    }
+
     fn take_instance(&self, inputs: &[TensorRef], load: Load) -> Result<Instance> {
         let mut idle = self.idle.lock();
         if load.crowded {
@@ -108,8 +128,10 @@ impl Tflite {
         } else if load.expected >= SHORTEST_PARALLEL_RUN {
             idle.alone_for += load.expected;
         }
-        let wide = !self.is_single_use && idle.alone_for > self.compile_time * COMPILES_TO_EARN;
-        let threads = self.threads.unwrap_or(if wide { cores() } else { 1 });
+        let has_earned = idle.alone_for > self.compile_time * COMPILES_TO_EARN;
+        let wide = has_earned && !self.is_single_use && self.threads.is_none();
+        let goes_wide = !std::mem::replace(&mut idle.is_wide, wide) && wide;
+        let threads = self.threads_for(&idle);
         let evicted: Vec<Instance> =
             idle.instances.extract_if(.., |other| other.threads != threads).collect();
         let same_shapes = idle.instances.iter().rposition(|other| other.has_shapes_of(inputs));
@@ -120,6 +142,9 @@ impl Tflite {
         };
         drop(idle);
         drop(evicted);
+        if goes_wide {
+            note_wide(&self.idle);
+        }
         instance.map_or_else(|| Instance::new(&self.model, &self.interface, threads), Ok)
     }
 
@@ -167,8 +192,9 @@ impl Executable for Tflite {
         }
         let mut instance = self.take_instance(inputs, load)?;
         let outputs = instance.run(inputs, load)?;
-        if !self.is_single_use {
-            self.idle.lock().instances.push(instance);
+        let mut idle = self.idle.lock();
+        if !self.is_single_use && instance.threads == self.threads_for(&idle) {
+            idle.instances.push(instance);
         }
         Ok(outputs)
     }

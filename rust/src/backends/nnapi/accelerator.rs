@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use prost::Message;
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::executable::Compiled;
 use super::handles::{Compilation, Model};
-use super::{Driver, lower, sys};
+use super::{BACKEND, Driver, lower, sys};
+use crate::backends::driver_cache::{self, Use};
 use crate::backends::{
     Accelerator, Allocator, Binary, Compiler, Device, Executable, Part, Performance, Refusal,
 };
@@ -144,10 +145,21 @@ impl Accelerator for Nnapi {
             .map_err(|error| Error::Model(format!("the NNAPI build is damaged: {error}")))?;
         let compile = |(name, model): (String, nnapi::Model)| {
             let model = self.configured(model.checked()?);
-            let cache =
-                self.cache_folder.as_deref().map(|folder| (folder, self.token(id, &name, &model)));
-            let compilation =
-                Compilation::new(Model::new(self.driver, model)?, &self.settings, cache)?;
+            let token = self.token(id, &name, &model);
+            let path = self
+                .cache_folder
+                .as_ref()
+                .map(|folder| folder.join(format!("{:032x}", xxh3_128(&token))));
+            let compile = |cache: Use| {
+                let cache = if let Use::Restore(path) | Use::Save(path) = cache {
+                    Some((path, token))
+                } else {
+                    None
+                };
+                Compilation::new(Model::new(self.driver, model.clone())?, &self.settings, cache)
+            };
+            // NNAPI itself does without a folder that it cannot write to.
+            let (compilation, _) = driver_cache::compile(BACKEND, path, compile, |_| true)?;
             Ok((
                 name,
                 Arc::new(Compiled::new(compilation, self.settings.run_timeout))

@@ -1,8 +1,7 @@
 //! NNAPI's models and compilations. It counts no references, so fields are declared in the order
 //! in which they must be freed.
 
-use std::ffi::CString;
-use std::path::Path;
+use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use bytes::Bytes;
@@ -10,7 +9,7 @@ use bytes::Bytes;
 use super::sys::{self, Handle};
 use super::{Driver, Settings, call};
 use crate::backends::library::start_of;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::formats::nnapi::{self, Operand, Port};
 
 pub struct Owned {
@@ -144,7 +143,7 @@ impl Compilation {
     pub fn new(
         model: Model,
         settings: &Settings,
-        cache: Option<(&Path, [u8; 32])>,
+        cache: Option<(&CStr, [u8; 32])>,
     ) -> Result<Self> {
         let (api, device) = (model.driver.api, model.driver.handle);
         // SAFETY: the model outlives the handle, and the folder and token are copied.
@@ -163,9 +162,6 @@ impl Compilation {
                 call!(api, later Compilation_setTimeout(raw, nanoseconds))?;
             }
             if let Some((folder, token)) = cache {
-                let folder = CString::new(folder.as_os_str().as_encoded_bytes());
-                let folder =
-                    folder.map_err(|error| Error::Input(format!("in `cache`: {error}")))?;
                 call!(api, Compilation_setCaching(raw, folder.as_ptr(), token.as_ptr()))?;
             }
             call!(api, Compilation_finish(raw)).map(|()| compilation)

@@ -5,11 +5,11 @@ use std::ffi::CStr;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cache::Folder;
 use super::handles::{Model, Owned, own};
 use super::{BACKEND, Nnrt, call, model, sys};
 use crate::backends::Performance;
-use crate::error::Result;
+use crate::backends::driver_cache::{self, Folder, Use};
+use crate::error::{Error, Result};
 use crate::log::{self, Level};
 
 /// A set of options has a bit for each.
@@ -29,53 +29,22 @@ pub struct Compilation {
 }
 
 impl Nnrt {
-    /// `cache` is a folder for this model alone. Trouble with it costs only time.
+    /// `cache` is a folder for this model alone.
     pub(super) fn build(
         &self,
         source: &model::Model,
         cache: Option<PathBuf>,
     ) -> Result<Compilation> {
-        if let Some(path) = cache.filter(|_| self.refused.load(Relaxed) & CACHE == 0) {
-            let cached = || {
-                let folder = Folder::open(path)?;
-                Ok(self
-                    .build_in(&folder, source)?
-                    .map(|built| Compilation { _folder: Some(folder), ..built }))
-            };
-            let trouble = match cached() {
-                // A folder that it cannot write to fails the build with another code.
-                Ok(Err(error)) if error.code() != Some(sys::FAILED) && !error.is_lost() => {
-                    error.to_string()
-                }
-                Ok(outcome) => return outcome,
-                Err::<_, std::io::Error>(error) => error.to_string(),
-            };
-            let complaint = format!("the driver's cache is not used: {trouble}");
-            return self
-                .build(source, None)
-                .inspect(|_| log::write(BACKEND, Level::Warning, &complaint));
-        }
-        self.negotiate(Some(source), None)
-    }
-
-    fn build_in(
-        &self,
-        folder: &Folder,
-        source: &model::Model,
-    ) -> std::io::Result<Result<Compilation>> {
-        let mut turn = folder.take_turn()?;
-        if turn.is_whole {
-            match self.negotiate(None, Some(&folder.c_path)) {
-                Ok(restored) => return Ok(Ok(restored)),
-                Err(_) => turn.clear()?,
-            }
-        }
-        let built = self.negotiate(Some(source), Some(&folder.c_path));
-        if built.is_ok() {
-            // Without a seal it is only compiled again.
-            turn.seal().ok();
-        }
-        Ok(built)
+        let compile = |cache: Use| match cache {
+            Use::Restore(path) => self.negotiate(None, Some(path)),
+            Use::Save(path) => self.negotiate(Some(source), Some(path)),
+            Use::Uncached => self.negotiate(Some(source), None),
+        };
+        let cache = cache.filter(|_| self.refused.load(Relaxed) & CACHE == 0);
+        // A folder that it cannot write to fails the build with another code.
+        let is_final = |error: &Error| error.code() == Some(sys::FAILED);
+        let (built, folder) = driver_cache::compile(BACKEND, cache, compile, is_final)?;
+        Ok(Compilation { _folder: folder, ..built })
     }
 
     /// A device forbids a build with an option that it lacks, at once and without naming it. So

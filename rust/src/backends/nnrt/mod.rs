@@ -2,7 +2,6 @@
 //! loading.
 
 mod accelerator;
-mod cache;
 mod casts;
 mod codes;
 mod compilation;

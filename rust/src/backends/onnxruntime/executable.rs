@@ -1,15 +1,14 @@
 //! One ONNX Runtime session, which any number of workers run at once.
 
 use std::ffi::{CString, c_char};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 
-use bytes::Bytes;
 use ort_sys::{OrtErrorCode, OrtValue};
 use smallvec::SmallVec;
 
-use super::Engine;
 use super::handles::{Owned, Session, Side, call};
+use super::{Engine, Weights};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::process::generation;
@@ -19,14 +18,6 @@ use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
 pub enum Source<'a> {
     File(&'a Path),
     Bytes(&'a [u8]),
-}
-
-/// A model's external data. The engine would map the files, and crash once one is overwritten.
-#[derive(Default)]
-pub struct Weights {
-    /// By the names that the model has for them. The engine copies what it needs.
-    pub files: Vec<(PathBuf, Bytes)>,
-    pub folder: Option<PathBuf>,
 }
 
 pub struct Onnx {

@@ -52,7 +52,8 @@ impl Engine {
 
     /// The model with its weights inside it.
     pub fn embed_weights(&self, model: &[u8], weights: &Weights) -> Result<Bytes> {
-        self.rewrite(model, weights, NO_OPTIMIZATION)
+        let _no_fork = Section::enter();
+        weights.detach(|| self.rewrite(model, weights, NO_OPTIMIZATION))
     }
 
     fn rewrite(&self, model: &[u8], weights: &Weights, level: u32) -> Result<Bytes> {

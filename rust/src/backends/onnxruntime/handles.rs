@@ -80,11 +80,10 @@ pub enum Side {
 
 impl Session {
     /// With `threads`, a session has a pool of its own; otherwise it uses the shared one.
-    /// The options point into `weights`.
     pub fn options(
         engine: &Engine,
         threads: Option<usize>,
-        Weights { files, folder }: &Weights,
+        weights: &Weights,
     ) -> Result<Owned<OrtSessionOptions>> {
         let api = engine.api;
         // SAFETY: the options are live, and the texts outlive the call that copies them.
@@ -94,25 +93,8 @@ impl Session {
                 Some(threads) => call!(api, SetIntraOpNumThreads(options.raw(), threads as i32))?,
                 None => call!(api, DisablePerSessionThreads(options.raw()))?,
             }
-            if files.is_empty() {
-                return Ok(options);
-            }
-            let names: Vec<_> = files.iter().map(|(name, _)| os_string(name)).collect();
-            let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
-            let (starts, lens): (Vec<*mut c_char>, Vec<usize>) =
-                files.iter().map(|(_, data)| (data.as_ptr().cast_mut().cast(), data.len())).unzip();
-            call!(
-                api,
-                AddExternalInitializersFromMemory(
-                    options.raw(),
-                    names.as_ptr(),
-                    starts.as_ptr(),
-                    lens.as_ptr(),
-                    files.len()
-                )
-            )?;
             if let Some(folder) =
-                folder.as_ref().and_then(|folder| CString::new(folder.to_str()?).ok())
+                weights.folder.as_ref().and_then(|folder| CString::new(folder.to_str()?).ok())
             {
                 let key = c"session.model_external_initializers_file_folder_path";
                 call!(api, AddSessionConfigEntry(options.raw(), key.as_ptr(), folder.as_ptr()))?;
@@ -132,15 +114,15 @@ impl Session {
         let options = Self::options(engine, threads, weights)?;
         // SAFETY: the handles are live, and the path and bytes outlive the calls that read them.
         unsafe {
-            let handle = match source {
+            let handle = weights.detach(|| match source {
                 Source::File(path) => {
-                    call!(api, CreateSession(env, os_string(path).as_ptr(), options.raw()) => ReleaseSession)?
+                    call!(api, CreateSession(env, os_string(path).as_ptr(), options.raw()) => ReleaseSession)
                 }
                 Source::Bytes(model) => {
                     let (start, len) = (model.as_ptr().cast(), model.len());
-                    call!(api, CreateSessionFromArray(env, start, len, options.raw()) => ReleaseSession)?
+                    call!(api, CreateSessionFromArray(env, start, len, options.raw()) => ReleaseSession)
                 }
-            };
+            })?;
             let (allocator, memory) =
                 (OrtAllocatorType::OrtDeviceAllocator, OrtMemType::OrtMemTypeDefault);
             let host_memory =

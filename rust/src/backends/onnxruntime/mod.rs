@@ -5,13 +5,15 @@ mod fold;
 mod handles;
 mod pool;
 mod translated;
+mod weights;
 
 use std::ffi::{c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 
-pub use executable::{Onnx, Source, Weights};
+pub use executable::{Onnx, Source};
 use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtErrorCode, OrtLoggingLevel, OrtStatusPtr};
 pub use translated::Translated;
+pub use weights::Weights;
 
 use super::Location;
 use super::library::{Library, Started, c_text};

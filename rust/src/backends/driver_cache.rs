@@ -1,10 +1,10 @@
 //! The folder in which the driver caches one compilation.
 //!
 //! NNRt loads whatever a folder holds, whichever model it is given. It writes in place without a
-//! lock, has a 16-bit checksum, and can crash on a damaged index. So a folder has a lock, and a
-//! checksum of ours.
+//! lock, has a 16-bit checksum, and can crash on a damaged index. NNAPI leaves all that to each
+//! driver. So a folder has a lock, and a checksum of ours.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -12,26 +12,72 @@ use std::time::SystemTime;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::error::{Error, Result};
+use crate::log::{self, Level};
+
 const SEAL: &str = "npuasync-seal";
 
 pub struct Folder {
     path: PathBuf,
     /// NNRt keeps this address.
-    pub c_path: CString,
+    c_path: CString,
     /// A shared lock, which keeps it from being evicted: an idle executor reloads from it.
     _in_use: File,
 }
 
 /// The right to build in a folder, which one thread or process has at a time.
-pub struct Turn<'f> {
+struct Turn<'f> {
     folder: &'f Path,
     seal: File,
     /// Whether it holds what a successful build left. Otherwise it is empty.
-    pub is_whole: bool,
+    is_whole: bool,
+}
+
+/// How a driver is to compile.
+#[derive(Clone, Copy)]
+pub enum Use<'p> {
+    Restore(&'p CStr),
+    Save(&'p CStr),
+    Uncached,
+}
+
+/// `path` is for this compilation alone. Trouble with it costs only time, so an error is tried
+/// again without it, unless it `is_final`.
+pub fn compile<T>(
+    backend: &'static str,
+    path: Option<PathBuf>,
+    compile: impl Fn(Use) -> Result<T>,
+    is_final: impl Fn(&Error) -> bool,
+) -> Result<(T, Option<Folder>)> {
+    let uncached = || compile(Use::Uncached).map(|compiled| (compiled, None));
+    let Some(path) = path else { return uncached() };
+    let cached = || {
+        let folder = Folder::open(path)?;
+        io::Result::Ok(folder.compile(&compile)?.map(|compiled| (compiled, Some(folder))))
+    };
+    let trouble = match cached() {
+        Ok(Err(error)) if !is_final(&error) && !error.is_lost() => error.to_string(),
+        Ok(outcome) => return outcome,
+        Err(error) => error.to_string(),
+    };
+    let complaint = format!("the driver's cache is not used: {trouble}");
+    uncached().inspect(|_| log::write(backend, Level::Warning, &complaint))
 }
 
 impl Folder {
-    pub fn open(path: PathBuf) -> io::Result<Self> {
+    fn compile<T>(&self, compile: impl Fn(Use) -> Result<T>) -> io::Result<Result<T>> {
+        let mut turn = self.take_turn()?;
+        if turn.is_whole {
+            match compile(Use::Restore(&self.c_path)) {
+                Err(error) if !error.is_lost() => turn.clear()?,
+                outcome => return Ok(outcome),
+            }
+        }
+        // Without a seal it is only compiled again.
+        Ok(compile(Use::Save(&self.c_path)).inspect(|_| _ = turn.seal()))
+    }
+
+    fn open(path: PathBuf) -> io::Result<Self> {
         let mut folders = fs::DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
@@ -46,7 +92,7 @@ impl Folder {
         })
     }
 
-    pub fn take_turn(&self) -> io::Result<Turn<'_>> {
+    fn take_turn(&self) -> io::Result<Turn<'_>> {
         let seal = File::options()
             .read(true)
             .write(true)
@@ -83,13 +129,13 @@ impl Turn<'_> {
         Ok(hasher.digest128().to_le_bytes())
     }
 
-    pub fn clear(&mut self) -> io::Result<()> {
+    fn clear(&mut self) -> io::Result<()> {
         self.is_whole = false;
         self.seal.set_len(0)?;
         self.files()?.into_iter().try_for_each(fs::remove_file)
     }
 
-    pub fn seal(&mut self) -> io::Result<()> {
+    fn seal(&mut self) -> io::Result<()> {
         let digest = self.digest()?;
         self.seal.rewind().and_then(|()| self.seal.write_all(&digest))
     }

@@ -1,0 +1,83 @@
+//! ONNX Runtime maps a model's external data, so overwriting that file would change a session's
+//! answers or kill the process. Once it has loaded, what it still maps is replaced by copies.
+//!
+//! Handing it the files in memory would copy every weight twice more, and misses those of
+//! subgraphs. Windows lets nobody overwrite a mapped file.
+
+use std::path::PathBuf;
+
+use crate::error::Result;
+
+#[derive(Default)]
+pub struct Weights {
+    /// Of the model.
+    pub folder: Option<PathBuf>,
+    /// Without links.
+    pub files: Vec<PathBuf>,
+}
+
+impl Weights {
+    /// Calls `load`, whose result then depends on the files no longer.
+    pub(super) fn detach<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        if !self.files.is_empty() {
+            return linux::detach(&self.files, load);
+        }
+        load()
+    }
+}
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod linux {
+    use std::collections::HashSet;
+    use std::path::{Path, PathBuf};
+    use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+    use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+
+    use crate::error::{Error, Result};
+    use crate::process::PerProcess;
+    use crate::sync::Mutex;
+
+    pub fn detach<T>(files: &[PathBuf], load: impl FnOnce() -> Result<T>) -> Result<T> {
+        // Another load's mappings would pass for this one's, and may go at any moment.
+        static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+        let _turn = TURN.get().lock();
+        let (before, loaded) = (mappings(files)?, load()?);
+        for &(start, len) in mappings(files)?.difference(&before) {
+            // SAFETY: `loaded` owns the mapping, and no run has begun.
+            unsafe { replace_by_copy(start, len) }
+                .map_err(|_| Error::OutOfMemory { bytes: len })?;
+        }
+        Ok(loaded)
+    }
+
+    /// The start and length of each private, writable one.
+    fn mappings(files: &[PathBuf]) -> Result<HashSet<(usize, usize)>> {
+        let list = Path::new("/proc/self/maps");
+        let list = std::fs::read(list).map_err(|error| Error::file(list, &error))?;
+        let parse = |line: &str| {
+            let (range, path) = (line.split_once(" rw-p ")?.0, &line[line.find('/')?..]);
+            files.iter().find(|file| file.to_string_lossy() == path)?;
+            let [start, end] = <[_; 2]>::from(range.split_once('-')?)
+                .map(|address| usize::from_str_radix(address, 16).ok());
+            Some((start?, end? - start?))
+        };
+        Ok(String::from_utf8_lossy(&list).lines().filter_map(parse).collect())
+    }
+
+    /// # Safety
+    /// The range must be a private mapping that nothing uses meanwhile.
+    unsafe fn replace_by_copy(start: usize, len: usize) -> rustix::io::Result<()> {
+        let (mapped, access) =
+            (with_exposed_provenance_mut(start), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: by the contract above; the copy is a new mapping of the same length.
+        unsafe {
+            let copy = mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)?;
+            mm::madvise(copy, len, Advice::LinuxHugepage).ok();
+            copy.cast::<u8>().copy_from_nonoverlapping(mapped, len);
+            let moved = mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, mapped.cast());
+            moved.map(drop).inspect_err(|_| _ = mm::munmap(copy, len))
+        }
+    }
+}

@@ -1,0 +1,58 @@
+"""The end of a process that closes nothing."""
+
+import collections
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import large_models
+from support.checks import python
+
+PROGRAM = Path(__file__).with_name("support") / "ending.py"
+# The status, and the last line of Python's own traceback.
+ENDINGS = {
+    "exit": (0, ""),
+    "exception": (1, "LookupError: on purpose\n"),
+    "interrupt": (-signal.SIGINT, "KeyboardInterrupt\n"),
+    "closed-loop": (0, ""),
+}
+TRACEBACK = r"(?m)^(Traceback .*|  .*|During handling .*|asyncio.exceptions.CancelledError|)\n"
+
+
+@pytest.mark.parametrize("moment", ["load", "compile"])
+@pytest.mark.parametrize("way", ENDINGS)
+def test_it_ends_with_its_status_and_no_noise(
+    shim, sim, nnrt_sim, models, tmp_path, is_long, way, moment
+):
+    (slow_model := tmp_path / "slow").write_bytes(large_models.onnx_chain(300))
+
+    def run(seed):
+        command = [sys.executable, "-P", PROGRAM, way, moment, str(seed), slow_model, *models]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        return done.returncode, done.stdout + re.sub(TRACEBACK, "", done.stderr)
+
+    runs = 200 if is_long else 2
+    with ThreadPoolExecutor(2) as pool:
+        assert collections.Counter(pool.map(run, range(runs))) == {ENDINGS[way]: runs}
+
+
+def test_a_compile_that_outlasts_the_wait_does_not_crash_the_exit(shim, tmp_path):
+    """The emulator is at work when the process leaves."""
+    (tmp_path / "model").write_bytes(large_models.tflite_chain(20_000))
+    script = """
+        import ctypes, os, sys, threading, time, npuasync
+        shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])
+        compile = lambda: npuasync.compile_sync(sys.argv[1], device="qnn")
+        threading.Thread(target=compile, daemon=True).start()
+        while not shim.driver_get(b"inside.graphFinalize"):
+            time.sleep(0.001)
+        print("left", end="")
+        sys.exit(7)
+    """
+    done = python(script, tmp_path / "model")
+    assert (done.returncode, done.stdout, done.stderr) == (7, "left", "")
