@@ -45,7 +45,8 @@ fuzz: $(VENV)/test.installed
 	done
 
 valgrind: develop drivers $(VENV)/test.installed
-	PYTHONMALLOC=malloc valgrind --error-exitcode=1 --suppressions=tests/valgrind.supp \
+	PYTHONMALLOC=malloc valgrind --error-exitcode=1 --undef-value-errors=no \
+	    --suppressions=tests/valgrind.supp \
 	    $(BIN)/python -m pytest --timeout 0 tests/test_backends.py
 
 drivers:

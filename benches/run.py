@@ -13,11 +13,22 @@ from pathlib import Path
 
 import interfaces
 import npu
+import scale
 import scheduling
 from peers import CORES, batchers, contenders
 from workloads import WORKLOADS
 
-PARTS = ("speed", "footprint", "interfaces", "npu", "batching", "load", "scheduling", "memory")
+PARTS = (
+    "speed",
+    "footprint",
+    "interfaces",
+    "npu",
+    "batching",
+    "load",
+    "scheduling",
+    "memory",
+    "scale",
+)
 BATCHED = ("ranker", "minilm-queries")
 
 
@@ -154,6 +165,11 @@ def main():
             show(title, rows)
     if options.only in (None, "memory"):
         show("one element of", in_new_process("memory.py"))
+    if options.only in (None, "scale"):
+        with tempfile.TemporaryDirectory() as folder:
+            for title, model, sides in scale.cases(Path(folder)):
+                loads = {side: partial(in_new_process, "scale.py", model, side) for side in sides}
+                show(title, medians(loads, options.rounds))
     if options.only in (None, "npu"):
         for name in filter(lambda name: options.models in name, npu.MODELS):
             show(name, compiling(name, options))

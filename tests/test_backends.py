@@ -12,6 +12,7 @@ import npuasync
 from support import nnapi_blobs, onnx_models, oracles, tflite_models
 from support.checks import assert_like_onnx_runtime, assert_right, on_npu, python
 from support.onnx_operators import Draw
+from support.shim import HANDLES
 
 MLP = onnx_models.mlp(rows=1).SerializeToString()
 ROW = {"x": np.linspace(-1, 1, 64, dtype="f")[None]}
@@ -170,3 +171,20 @@ def test_a_tflite_model(npu):
     model, inputs = tflite_models.dense(rows=2).encode(), {"x": ROW["x"][:, :16].reshape(2, 8)}
     with on_npu(model, npu) as session:
         assert_right(session, inputs, oracles.run_tflite(model, inputs))
+
+
+def test_handles_do_not_grow_with_the_threads_that_call(driver):
+    def handles():
+        return [driver[f"live.{kind}"] for kind in HANDLES[driver.backend]]
+
+    with on_npu(MLP, driver.backend) as session, ThreadPoolExecutor(8) as pool:
+        answer, before = session.run_sync(ROW)["y"], handles()
+        for outputs in pool.map(session.run_sync, [ROW] * 64):
+            np.testing.assert_array_equal(outputs["y"], answer)
+        assert handles() == before
+
+
+def test_the_time_of_a_compile_is_told(driver):
+    driver[f"delay_us.{driver.compile}"] = 50_000
+    with on_npu(MLP, driver.backend) as session:
+        assert session.load_time >= 0.05

@@ -90,7 +90,7 @@ def test_a_session_outlives_its_entries(driver, cache_folder):
     with on_npu(MODEL, driver.backend) as session:
         for restarts in (0, 1):
             shutil.rmtree(cache_folder, ignore_errors=True)
-            driver["restarts"] = restarts
+            driver["restarts"], driver["idle"] = restarts, 1
             assert_like_onnx_runtime(session, MODEL, INPUTS)
 
 

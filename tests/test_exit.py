@@ -20,6 +20,7 @@ ENDINGS = {
     "exception": (1, "LookupError: on purpose\n"),
     "interrupt": (-signal.SIGINT, "KeyboardInterrupt\n"),
     "closed-loop": (0, ""),
+    "dropped": (0, ""),
 }
 TRACEBACK = r"(?m)^(Traceback .*|  .*|During handling .*|asyncio.exceptions.CancelledError|)\n"
 

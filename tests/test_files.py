@@ -19,10 +19,10 @@ from support.onnx_models import node, value
 X = np.linspace(-1, 1, 64, dtype="f")[None]
 
 
-def zipped(*names):
+def zipped(*names, content=b"\x80\x02}q\x00."):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name in names:
-            archive.writestr(name, b"\x80\x02}q\x00.")
+            archive.writestr(name, content)
     return file.getvalue()
 
 
@@ -181,6 +181,10 @@ def one_operation(code, shape, constants, output):
     return nnapi_blobs.blob(operands, values, [(code, range(last), [last])], [0], [last])
 
 
+def pickled(opcodes):
+    return zipped("a/data.pkl", "a/constants.pkl", content=b"\x80\x02" + opcodes + b".")
+
+
 # What the refusal says, the file's content, and the size that it is stretched to.
 OVER_A_LIMIT = {
     "unknown kind": (lambda: b"\xff", 60 << 30),
@@ -192,6 +196,9 @@ OVER_A_LIMIT = {
     "MiB of repeated names": (lambda: tflite_of_one_tensor("t" * 10**6, 2000), 0),
     "32 axes": (lambda: tflite_models.unary("ABS", [1] * 33).encode(), 0),
     "truncated in the operands": (lambda: words(1, 2**24 - 1, 0, 0, 0, 0), 0),
+    "skips slots": (lambda: pickled(b"Nr\xff\xff\xff\x0f"), 0),
+    "nests over 64 deep": (lambda: pickled(b"}N" + b"\x85" * 10**6 + b"Ns"), 0),
+    "too many values": (lambda: pickled(b"}N" + b"2\x86" * 60 + b"Ns"), 0),
     "axis of over": (lambda: one_operation(23, [1, 2**29, 1, 1], [2, 2], [1, 2, 2, 1]), 0),
     "do not fit": (lambda: one_operation(104, [2], [[2**30, 0], 0], [4]), 0),
     "not fit each": (lambda: one_operation(87, [2**29], [0, 2**29], [1]), 0),

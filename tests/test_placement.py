@@ -249,3 +249,35 @@ def test_names_stay_text():
     with partly_on_qnn(model, r"\\u\{1b\}\[2J") as session:
         assert session.placement[0].nodes[0].name == name
         assert r"\x1b[2J (Asinh)" in str(session.placement)
+
+
+def test_performance_changes_on_a_live_session(shim, sim, add_one, mlp):
+    for model in (add_one, onnx_models.add_one()):
+        with on_qnn(model, performance="burst"):
+            burst, shim["corner"] = shim["corner"], 0
+        with on_qnn(model, performance="low_power") as session:
+            assert shim["corner"] < burst
+            session.set_performance_sync("burst")
+            assert (shim["corner"], shim["live.vote"]) == (burst, 1)
+        assert shim["live.vote"] == 0
+    mlp.set_performance_sync("burst")
+    with pytest.raises(ValueError, match="performance must be"):
+        mlp.set_performance_sync("fast")
+    with (
+        on_qnn(onnx_models.add_one(), "nnapi") as session,
+        pytest.raises(npuasync.UnsupportedError, match="compiles the performance mode in"),
+    ):
+        session.set_performance_sync("burst")
+
+
+def test_weights_that_are_listed_as_inputs_fold_and_a_product_keeps_its_nodes(emulator):
+    nodes = [
+        onnx_models.node("Asinh", ["w"], ["folded"]),
+        onnx_models.node("MatMul", ["x", "folded"], ["product"]),
+        onnx_models.node("Add", ["product", "b"], ["y"]),
+    ]
+    inputs = [onnx_models.value("x", [2, 3, 8]), onnx_models.value("w", [8, 8])]
+    weights = {"w": np.eye(8, dtype="f"), "b": np.ones(8, "f")}
+    model = onnx_models.model(nodes, inputs, [onnx_models.value("y", None)], weights)
+    with on_qnn(model) as session:
+        assert [node.op for node in session.placement[0].nodes] == ["MatMul", "Add"]

@@ -13,8 +13,9 @@ def test_every_answer_is_right_and_nothing_grows(shim, sim, nnrt_sim, is_long):
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     levels, outcomes = json.loads(done.stdout)
     print(*levels, outcomes, sep="\n")
-    megabytes, threads, descriptors = zip(*levels[1:], strict=True)
-    assert megabytes[-1] < megabytes[0] + 20
+    resident, allocated, threads, descriptors = zip(*levels[1:], strict=True)
+    assert max(resident) < resident[0] + 80
+    assert max(allocated) < allocated[0] + 10
     assert len(set(threads)) == len(set(descriptors)) == 1
     answers = [count for name, count in outcomes.items() if name.startswith("right")]
     assert (len(answers), sum(answers) > rounds * requests / 2) == (4, True)

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from npuasync._errors import ModelError
 from npuasync._nnapi_model import NnapiModel
+from npuasync._pickle_limits import check_pickle
 
 _MOST_BYTES = 4 << 30
 _MOST_PICKLE_BYTES = 16 << 20
+_MOST_AXES = 32
 _CHANNELS_LAST = 1
 _MODULES = ("NnapiInterfaceWrapper", "NnapiModule", "ShapeComputeModule")
 _ELEMENT_SIZES = {"Byte": 1, "QUInt8": 1, "QInt8": 1, "Half": 2, "Float": 4, "Int": 4, "QInt32": 4}
@@ -91,11 +93,14 @@ def _read(archive: zipfile.ZipFile, root: str) -> NnapiModel:
         "its pickle takes", archive.getinfo(f"{root}/data.pkl").file_size, _MOST_PICKLE_BYTES
     )
     _check_size("its files take", sum(file.file_size for file in archive.infolist()), _MOST_BYTES)
-    top = _Unpickler(io.BytesIO(archive.read(f"{root}/data.pkl"))).load()
+    check_pickle(pickled := archive.read(f"{root}/data.pkl"))
+    top = _Unpickler(io.BytesIO(pickled)).load()
     if not isinstance(top, _Module):
         raise ModelError("the archive holds weights alone, and no model; export the model to ONNX")
     module: Any = getattr(top, "mod", top)
     views: list[_View] = [module.ser_model, *module.weights]
+    if any(len(view.shape) > _MOST_AXES for view in views):
+        raise ValueError(f"a tensor has over {_MOST_AXES} axes")
     _check_size(
         "its tensors take",
         sum(math.prod(map(abs, it.shape)) * it.storage[1] for it in views),
@@ -108,7 +113,7 @@ def _read(archive: zipfile.ZipFile, root: str) -> NnapiModel:
     permuted = [[index for index, it in enumerate(side) if it == _CHANNELS_LAST] for side in sides]
     preference = getattr(module, "compilation_preference", None)
     if preference not in (None, 0, 1, 2):
-        raise ValueError(f"compilation_preference is {preference!r}")
+        raise ValueError("its compilation_preference is unknown")
     model._conversion = permuted, bool(getattr(module, "relax_f32_to_f16", False)), preference
     return model
 

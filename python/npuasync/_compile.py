@@ -1,6 +1,7 @@
 """From a model to a session."""
 
 import os
+import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -126,9 +127,11 @@ async def compile(
         graph=graph,
         options=options,
     )
-    bridge = current_bridge()
+    bridge, started = current_bridge(), time.monotonic()
     draft = await open_model(model, settings)
-    return Session(await bridge.perform(draft.start, sample), reject=overflow == "reject")
+    return Session(
+        await bridge.perform(draft.start, sample), reject=overflow == "reject", started=started
+    )
 
 
 def compile_sync(
@@ -165,5 +168,6 @@ def compile_sync(
         graph=graph,
         options=options,
     )
+    started = time.monotonic()
     draft = open_model_sync(model, settings)
-    return Session(draft.start(sample).join(), reject=overflow == "reject")
+    return Session(draft.start(sample).join(), reject=overflow == "reject", started=started)

@@ -1,5 +1,6 @@
 """A compiled model, and the ways to run it."""
 
+import time
 from asyncio import CancelledError
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -32,9 +33,10 @@ _STOPS = (CancelledError, KeyboardInterrupt, SystemExit)
 class Session:
     """A model on a device, made by `compile`. Any number of loops and threads may share it."""
 
-    __slots__ = ("__weakref__", "_core", "_enqueue", "_inputs", "_outputs", "_reject")
+    __slots__ = ("__weakref__", "_core", "_enqueue", "_inputs", "_load_time", "_outputs", "_reject")
 
-    def __init__(self, core: _core.Session, *, reject: bool) -> None:
+    def __init__(self, core: _core.Session, *, reject: bool, started: float) -> None:
+        self._load_time = time.monotonic() - started
         self._core = core
         self._enqueue = core.enqueue
         self._reject = reject
@@ -63,6 +65,11 @@ class Session:
     def cache_state(self) -> Literal["hit", "miss", "rebuilt", "off"]:
         """Whether the last compile was restored, saved, saved over an unfit one, or not cached."""
         return self._core.cache_state
+
+    @property
+    def load_time(self) -> float:
+        """The seconds that `compile` took."""
+        return self._load_time
 
     @property
     def batching(self) -> Batching | None:

@@ -1,7 +1,8 @@
-"""A program that ends in one of four ways, under load or during a compile on each model given."""
+"""A program that ends in one of five ways, under load or during a compile on each model given."""
 
 import asyncio
 import ctypes
+import gc
 import os
 import random
 import signal
@@ -44,6 +45,13 @@ async def begin():
 
 async def main():
     await begin()
+    if way == "dropped":
+        for model in models:
+            cycle = [await npuasync.compile(model)]
+            cycle += [cycle, *(cycle[0].submit([[0] * 4]) for _ in range(100))]
+            (await npuasync.compile(model)).submit([[0] * 4])
+        del cycle
+        gc.collect()
     if way == "exception":
         raise LookupError("on purpose")
     if way == "interrupt":

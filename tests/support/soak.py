@@ -6,6 +6,7 @@ Every model adds one to its input, exactly, so each answer is checked against it
 import asyncio
 import collections
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -49,6 +50,15 @@ KINDS = [
     for device in ("cpu", *FAULTS)
     for batching in (None, npuasync.Batching(4))
 ]
+
+
+class HeapInfo(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ["a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h"]
+    ]
 
 
 class Soak:
@@ -124,14 +134,18 @@ class Soak:
             assert (session.stats().queued, session.stats().running) == (0, 0)
 
     def rest(self):
-        """Megabytes, threads and descriptors, once nothing is left on any driver."""
+        """Resident and allocated megabytes, threads and descriptors, once all is freed."""
         self.sessions, process = [], psutil.Process()
         gc.collect()
         until_sync(lambda: not any(is_holding(it, name) for name, it in self.drivers.items()))
         # The thread of deadlines is the last to leave.
         time.sleep(1.2)
         assert not any(driver["violations"] for driver in self.drivers.values())
-        return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()
+        libc = ctypes.CDLL(None)
+        libc.mallinfo2.restype = HeapInfo
+        heap = libc.mallinfo2()
+        sizes = process.memory_info().rss, heap.mapped + heap.used
+        return *(round(it / 2**20, 1) for it in sizes), process.num_threads(), process.num_fds()
 
 
 if __name__ == "__main__":

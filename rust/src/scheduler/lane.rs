@@ -9,7 +9,7 @@ use super::{Inputs, Operands, Promise, Request, Stats, background, timer};
 use crate::backends::{Allocator, Variables};
 use crate::error::{Error, Result};
 use crate::plan::{Batcher, CPU, Fit, Plan, Signature, Status};
-use crate::process::{cores, generation};
+use crate::process::{cores, generation, return_free_memory};
 use crate::tensor::Region;
 
 #[derive(Clone, Copy)]
@@ -75,6 +75,7 @@ impl Drop for Loaded {
         let plan = self.plan.take();
         background::run(&self.freed, move || {
             drop(plan);
+            return_free_memory();
             Ok(())
         });
     }

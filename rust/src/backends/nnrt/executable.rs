@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::compilation::Compilation;
 use super::handles::{Owned, own, set_shape, shape_of};
 use super::model::{Model, Port};
-use super::sys::{Functions, Handle};
+use super::sys::{self, Functions, Handle};
 use super::{BACKEND, Driver, call, codes};
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
@@ -102,6 +102,14 @@ impl DeviceTensor {
             format!("nnrt: the device gives {name:?} the shape {theirs}, not {ours}"),
         ))
     }
+}
+
+/// An idle executor drops its model, and says this if the cache that it reloads from is gone.
+fn lost_if_unloaded(mut error: Error) -> Error {
+    if let (Some(sys::INVALID_PARAMETER), Error::Device(fault)) = (error.code(), &mut error) {
+        fault.lost = true;
+    }
+    error
 }
 
 /// A driver may add or drop axes of one element.
@@ -221,7 +229,8 @@ impl Compiled {
                     makes.len()
                 )
             )
-        }?;
+        }
+        .map_err(lost_if_unloaded)?;
         let made = || tensors[reads.len()..].iter().zip(makes).zip(&self.outputs);
         // Each is checked, as that also mends it.
         made()

@@ -15,7 +15,7 @@ use super::driver::with_config;
 use super::emulator::{Claim, EmulatedChip, turn};
 use super::lower::lower;
 use super::sys::{self, Handle};
-use super::{BACKEND, Driver, call, is_trouble, operators};
+use super::{BACKEND, Driver, call, operators};
 use crate::backends::{self, Part, Refusal, stdio};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Id, Node, Refusable, Value};
@@ -65,7 +65,7 @@ impl Compiler {
             )
         };
         log::asking(ask).map_err(|error| {
-            self.had_trouble.set(self.had_trouble.get() || is_trouble(&error));
+            self.had_trouble.set(self.had_trouble.get() || !is_verdict(&error));
             let describe = |&id: &Id| {
                 let value = &values[id];
                 let kind = if value.is_quantized() { "quantized " } else { "" };
@@ -124,6 +124,11 @@ impl backends::Compiler for Compiler {
             draft.serialize().map_err(nobody)
         })
     }
+}
+
+/// Whether it speaks of the operation: unsupported, refused by its package, unknown or misconfigured.
+fn is_verdict(error: &Error) -> bool {
+    matches!(error.code(), None | Some(1000 | 3100..3200 | 4003..=4005 | 6005))
 }
 
 fn node_name(index: usize) -> String {

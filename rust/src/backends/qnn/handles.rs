@@ -11,7 +11,7 @@ use super::binary::{BinaryInfo, System};
 use super::emulator::{Claim, EmulatedChip, turn};
 use super::memory::Registration;
 use super::sys::Handle;
-use super::{Driver, Libraries, Unit, call, is_trouble};
+use super::{Driver, Libraries, Unit, call};
 use crate::error::{Error, Result};
 use crate::formats::qnn::find_build_id;
 use crate::tensor::Registry;
@@ -145,6 +145,11 @@ impl Drop for Context {
         // SAFETY: every graph holds its context, so none is running. A failure is in the log.
         unsafe { call!(self.driver.api, contextFree(self.handle, null_mut())) }.ok();
     }
+}
+
+/// Whether it speaks of the device rather than of the binary: memory, system, communication.
+fn is_trouble(error: &Error) -> bool {
+    matches!(error.code(), Some(1002 | 1003 | 1007 | 1010 | 1011))
 }
 
 fn unreadable(driver: &Driver, origin: &str, cause: &Error) -> Error {

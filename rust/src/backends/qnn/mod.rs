@@ -22,7 +22,7 @@ pub use handles::Context;
 pub use power::Voter;
 
 use super::Location;
-use crate::error::{Error, FailedCall, Fault, Result};
+use crate::error::{FailedCall, Fault, Result};
 use crate::log;
 
 pub const BACKEND: &str = "qnn";
@@ -86,11 +86,6 @@ fn check(name: &'static str, status: Option<sys::Status>, log_start: u64) -> Res
         lost: sys::DEVICE_LOST.contains(&code),
     }
     .into())
-}
-
-/// Whether it speaks of the device rather than of what it was given: memory, system, communication.
-fn is_trouble(error: &Error) -> bool {
-    matches!(error.code(), Some(1002 | 1003 | 1007 | 1010 | 1011))
 }
 
 /// The interfaces that a library offers.
