@@ -4,6 +4,7 @@ import argparse
 import json
 import pickle
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import interfaces
 import npu
 import scale
 import scheduling
+import serving
 from peers import CORES, batchers, contenders
 from workloads import WORKLOADS
 
@@ -25,6 +27,7 @@ PARTS = (
     "npu",
     "batching",
     "load",
+    "http",
     "scheduling",
     "memory",
     "scale",
@@ -105,6 +108,18 @@ def load(name, model, options):
     return rows
 
 
+def http(name, model, options):
+    workload, port = WORKLOADS[name], serving.free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = workload.requests(), Path(folder), port, options.seconds
+        measurements = {
+            who: partial(serving.measure, contender, *arguments)
+            for who, contender in serving.contenders(workload, model, port).items()
+            if "npuasync" in who or re.search(options.peers, who)
+        }
+        return medians(measurements, options.rounds)
+
+
 def footprint(name, model, options):
     workload = WORKLOADS[name]
     measure = partial(in_new_process, "footprint.py", data=pickle.dumps(workload.requests()))
@@ -144,7 +159,9 @@ def main():
     parser.add_argument("--models", default="", help="for the npu part, only those with this")
     options = parser.parse_args()
     parts = [
-        part for part in (speed, footprint, batching, load) if options.only in (None, part.__name__)
+        part
+        for part in (speed, footprint, batching, load, http)
+        if options.only in (None, part.__name__)
     ]
     for name in options.workloads if parts else ():
         with tempfile.TemporaryDirectory() as folder:
@@ -155,7 +172,9 @@ def main():
             for part in parts:
                 # A simulator's memory says nothing of a driver's.
                 is_moot = part is footprint and WORKLOADS[name].engine in ("nnapi", "nnrt")
-                if not is_moot and (name in BATCHED or part in (speed, footprint)):
+                if part is http and name in BATCHED and not shutil.which("wrk"):
+                    print(f"\n{name} over HTTP: skipped, as wrk is absent")
+                elif not is_moot and (name in BATCHED or part in (speed, footprint)):
                     show(name, part(name, model, options))
     if options.only in (None, "interfaces"):
         for case, rows in interfaces.compare():

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,17 +10,17 @@ from typing import get_args
 import npuasync
 from npuasync import _commands
 from npuasync._options import Performance
-from npuasync._text import as_text
+from npuasync._text import complain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings(action="always", category=npuasync.FallbackWarning):
-            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
+            warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
             return options.command(options) or 0
     except (npuasync.NpuError, OSError, MemoryError, ValueError) as error:
-        _complain(str(error))
+        complain(str(error))
         return 1
     except KeyboardInterrupt:
         return 130
@@ -35,20 +34,27 @@ def _parser() -> argparse.ArgumentParser:
     def add(command: Callable[..., int | None], summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(command.__name__, help=summary, description=summary)
         added.set_defaults(command=command)
-        added.add_argument("--json", action="store_true", help="report as JSON")
+        if command is not _commands.serve:
+            added.add_argument("--json", action="store_true", help="report as JSON")
         return added
 
-    add(_commands.devices, "list devices, and why the others are absent")
+    devices = add(_commands.devices, "list devices, and why the others are absent")
+    devices.add_argument(
+        "--ray", action="store_true", help="print them for `ray start --resources`"
+    )
     run = add(_commands.run, "run a model once")
     compile = add(_commands.compile, "compile a model into a file to deploy")
     verify = add(_commands.verify, "compare a device's results with the CPU's")
-    for command, device in ((run, "auto"), (compile, "qnn"), (verify, "qnn")):
-        command.add_argument("model", type=Path, help="a model file, in any format")
+    serve = add(_commands.serve, "serve models over HTTP, by the Open Inference Protocol")
+    _add_serving(serve)
+    for command, device in ((run, "auto"), (compile, "qnn"), (verify, "qnn"), (serve, "auto")):
         command.add_argument(
             "--device",
             default=device,
             help=f"auto, cpu, qnn, nnapi, nnrt or an id (default: {device})",
         )
+    for command in (run, compile, verify):
+        command.add_argument("model", type=Path, help="a model file, in any format")
         command.add_argument("--graph", help="a graph of a context binary, or a TFLite signature")
         command.add_argument(
             "--soc-model", type=int, metavar="N", help="QNN's number of the chip (default: 60)"
@@ -60,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME=FILE.npy",
             help="an input; the others are generated. NAME= is optional if the model has only one",
         )
-    for command in (compile, verify):
+    for command in (compile, verify, serve):
         command.add_argument(
             "--shape",
             action="append",
@@ -68,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME=1x128[,NAME=...]",
             help="input shapes to compile for; repeat it for each variant",
         )
-    for command in (run, compile):
+    for command in (run, compile, serve):
         command.add_argument(
             "--no-fallback",
             action="store_false",
@@ -91,6 +97,41 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_serving(serve: argparse.ArgumentParser) -> None:
+    add = serve.add_argument
+    add("models", nargs="*", type=Path, metavar="MODEL", help="each is named after its stem")
+    add("--config", type=Path, metavar="FILE.toml", help="a table of options for each model")
+    add("--host", default="127.0.0.1", help="any but loopback needs a token (default: %(default)s)")
+    add("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--token-file", type=Path, metavar="FILE", help="the bearer token; or set NPUASYNC_TOKEN")
+    add("--no-auth", action="store_true", help="serve other machines without a token")
+    add("--batch", type=int, metavar="ROWS", help="let requests share runs of up to so many rows")
+    add("--max-wait", type=float, default=0.0, metavar="SECONDS", help="for a fuller batch")
+    add(
+        "--pad",
+        action="append",
+        default=[],
+        type=_fill,
+        metavar="NAME=VALUE",
+        help="an input that may be padded",
+    )
+    add("--max-queue", type=int, default=1024, metavar="N", help="then 429 (default: %(default)s)")
+    add("--max-body", type=int, default=256, metavar="MIB", help="then 413 (default: %(default)s)")
+    add(
+        "--drain",
+        type=int,
+        default=30,
+        metavar="SECONDS",
+        help="for accepted requests after SIGTERM (default: %(default)s)",
+    )
+
+
+def _port(text: str) -> int:
+    if not 0 <= int(text) <= 65535:
+        raise argparse.ArgumentTypeError("a port is from 0 to 65535")
+    return int(text)
+
+
 def _variant(text: str) -> dict[str, tuple[int, ...]]:
     """A name may hold any character, so only a shape before a comma ends an entry."""
     entry = r"(.+?)=(\d+(?:x\d+)*)(?:,|$)"
@@ -99,5 +140,6 @@ def _variant(text: str) -> dict[str, tuple[int, ...]]:
     return {name: tuple(map(int, sizes.split("x"))) for name, sizes in re.findall(entry, text)}
 
 
-def _complain(text: str) -> None:
-    print(*map(as_text, f"npuasync: {text}".split("\n")), sep="\n", file=sys.stderr)
+def _fill(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    return name, float(value)

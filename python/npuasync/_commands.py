@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import npuasync
-from npuasync._devices import survey
+from npuasync._devices import ray_resources, survey
 from npuasync._npy import read_inputs, save_outputs
 from npuasync._options import absolute
 from npuasync._text import as_text
@@ -19,6 +19,9 @@ from npuasync._text import as_text
 
 def devices(options: argparse.Namespace) -> None:
     devices, absent = survey()
+    if options.ray:
+        print(json.dumps(ray_resources(devices)))
+        return
     if options.json:
         found = [asdict(device) for device in devices]
         print(json.dumps({"devices": found, "absent": absent}, indent=2))
@@ -116,6 +119,14 @@ def verify(options: argparse.Namespace) -> int:
     else:
         print(report)
     return 0 if report.ok else 1
+
+
+def serve(options: argparse.Namespace) -> None:
+    try:
+        from npuasync.serve._command import run
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{error}; install npuasync with its extra `serve`") from None
+    run(options)
 
 
 def _placement(placement: npuasync.Placement) -> dict[str, Any]:

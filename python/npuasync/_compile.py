@@ -28,7 +28,7 @@ from npuasync._tasks import in_thread
 Model: TypeAlias = StrPath | bytes | bytearray | memoryview | NnapiModel
 
 
-def _source(model: Model) -> bytes | Path | NnapiModel:
+def model_source(model: Model) -> bytes | Path | NnapiModel:
     if isinstance(model, NnapiModel):
         return model
     if isinstance(model, bytes | bytearray | memoryview):
@@ -49,7 +49,7 @@ def _unpacked(source: bytes | Path | NnapiModel, refusal: ModelError) -> NnapiMo
 
 
 async def open_model(model: Model, settings: Settings) -> _core.Draft:
-    source, libraries, bridge = _source(model), prepare_libraries(), current_bridge()
+    source, libraries, bridge = model_source(model), prepare_libraries(), current_bridge()
     try:
         return await bridge.perform(_core.open, source, settings, libraries)
     except ModelError as error:
@@ -58,7 +58,7 @@ async def open_model(model: Model, settings: Settings) -> _core.Draft:
 
 
 def open_model_sync(model: Model, settings: Settings) -> _core.Draft:
-    source, libraries = _source(model), prepare_libraries()
+    source, libraries = model_source(model), prepare_libraries()
     try:
         return _core.open(source, settings, libraries).join()
     except ModelError as error:

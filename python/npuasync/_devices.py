@@ -37,3 +37,12 @@ def survey() -> tuple[list[Device], dict[str, str]]:
     """The devices, and for each absent one what was looked for and where."""
     found, absent = _core.discover(prepare_libraries()).join()
     return [Device(*fields) for fields in found], dict(absent)
+
+
+def ray_resource(device: str) -> str:
+    return f"npuasync:{device}"
+
+
+def ray_resources(devices: list[Device]) -> dict[str, int]:
+    """A node has each of its devices by its id and by its backend."""
+    return {ray_resource(name): 1 for it in devices for name in (it.backend, it.id)}

@@ -1,5 +1,6 @@
 """Text for terminals."""
 
+import sys
 from collections.abc import Sequence
 
 
@@ -12,3 +13,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[as_text(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def complain(text: str) -> None:
+    print(*map(as_text, f"npuasync: {text}".split("\n")), sep="\n", file=sys.stderr)

@@ -9,7 +9,7 @@ use super::files::Stamped;
 use crate::backends::onnxruntime::Weights;
 use crate::error::{Error, Result};
 use crate::formats::Kind;
-use crate::formats::onnx::Outline;
+use crate::formats::onnx::{self, Outline};
 
 #[derive(Clone)]
 pub enum Content {
@@ -94,6 +94,17 @@ impl Content {
         let folder = self.folder().filter(|_| !files.is_empty()).map(Into::into);
         Ok(ExternalData { files, folder })
     }
+}
+
+/// The other files that a model needs, by their names in its folder.
+pub fn files_beside(path: &Path) -> Result<Vec<String>> {
+    let model = Content::File(Stamped::new(path)?);
+    let Ok(kind @ (Kind::Onnx | Kind::PerhapsOnnx)) = model.kind() else { return Ok(Vec::new()) };
+    let mut outline = model.outline().map_err(|error| kind.explain(error))?;
+    if outline.is_precompiled() {
+        outline.external_files.extend(onnx::Model::parse(model.read()?)?.context_files()?);
+    }
+    outline.external_files.into_iter().map(|name| model.beside(&name).map(|_| name)).collect()
 }
 
 impl ExternalData {

@@ -31,6 +31,7 @@ use std::sync::Arc;
 
 pub use batching::{Batcher, Extent, Fit, Kind, Merged, Tally};
 pub use cache::Cache;
+pub use content::files_beside;
 pub use devices::{Absence, CPU, Libraries, discover};
 pub use open::Source;
 pub use options::Options;

@@ -71,16 +71,10 @@ impl Loader {
     }
 
     pub fn open_onnx(self, model: Content, data: ExternalData) -> Result<Plan> {
-        let mut binaries = HashMap::new();
         let held = model.clone().held()?;
-        for stage in Model::parse(held.read()?)?.stages()? {
-            if let Stage::Context(ContextNode { source: Some(ContextSource::File(name)), .. }) =
-                stage
-            {
-                let binary = Content::File(model.beside(&name)?).held()?;
-                binaries.insert(name, binary);
-            }
-        }
+        let hold = |name: String| Ok((name.clone(), Content::File(model.beside(&name)?).held()?));
+        let names = Model::parse(held.read()?)?.context_files()?;
+        let binaries = names.into_iter().map(hold).collect::<Result<_>>()?;
         let files = Files { model: held, data, binaries };
         self.open(move |loader| assemble(&files, loader))
     }

@@ -12,7 +12,7 @@ use super::call::{Call, Work};
 use super::inputs;
 use crate::error::{Error, Result};
 use crate::formats::nnapi::Parts;
-use crate::plan::{Libraries, Options, Plan, Source};
+use crate::plan::{self, Libraries, Options, Plan, Source};
 use crate::process::threads;
 use crate::scheduler::{Input, Lane, Limits, Promise, background};
 use crate::tensor::Tensor;
@@ -61,6 +61,12 @@ pub fn open(model: &Bound<PyAny>, settings: &Bound<PyAny>, libraries: Libraries)
         Ok(Draft { plan: Mutex::new(Some(Plan::open(source, options, libraries)?)), limits })
     };
     Ok(Call::new(Work::Open(background::start(open))))
+}
+
+#[pyfunction]
+#[pyo3(signature = (path, /))]
+pub fn files_beside(py: Python, path: PathBuf) -> PyResult<Vec<String>> {
+    Ok(py.detach(|| plan::files_beside(&path))?)
 }
 
 #[pymethods]

@@ -22,7 +22,7 @@ mod extension {
     use super::{
         buffer::Buffer,
         call::Call,
-        draft::{Draft, open},
+        draft::{Draft, files_beside, open},
         port::Port,
         session::{Session, Variables, discover},
     };

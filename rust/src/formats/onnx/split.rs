@@ -47,6 +47,17 @@ fn is_context(node: &proto::Node) -> bool {
 }
 
 impl Model {
+    /// The context binaries that lie beside it.
+    pub fn context_files(&self) -> Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for node in self.nodes.iter().filter(|node| is_context(node)) {
+            if let Some(ContextSource::File(name)) = ContextNode::read(node)?.source {
+                names.insert(name);
+            }
+        }
+        Ok(names)
+    }
+
     /// The stages in run order.
     pub fn stages(&self) -> Result<Vec<Stage>> {
         let mut needed: HashSet<String> = self.output_names().map(Into::into).collect();
