@@ -18,6 +18,7 @@ import scale
 import scheduling
 import serving
 from peers import CORES, batchers, contenders
+from support import cluster
 from workloads import WORKLOADS
 
 PARTS = (
@@ -31,6 +32,7 @@ PARTS = (
     "scheduling",
     "memory",
     "scale",
+    "ray",
 )
 BATCHED = ("ranker", "minilm-queries")
 
@@ -189,6 +191,18 @@ def main():
             for title, model, sides in scale.cases(Path(folder)):
                 loads = {side: partial(in_new_process, "scale.py", model, side) for side in sides}
                 show(title, medians(loads, options.rounds))
+    if options.only in (None, "ray"):
+        if reason := cluster.why_not():
+            print(f"\nRay: skipped, as no network of its own can be made: {reason}")
+        else:
+            done = cluster.run(
+                Path(__file__).with_name("fleet.py"),
+                options.seconds,
+                stdout=subprocess.PIPE,
+                check=True,
+            )
+            for title, rows in json.loads(done.stdout.splitlines()[-1]).items():
+                show(title, rows)
     if options.only in (None, "npu"):
         for name in filter(lambda name: options.models in name, npu.MODELS):
             show(name, compiling(name, options))

@@ -92,17 +92,19 @@ def wait_for(url, body, json_length):
     sys.exit(f"{url} never answered")
 
 
-def measure(contender, requests, folder, port, seconds):
-    command, path, encode = contender
+def load(path, encode, requests, folder, port, seconds):
     bodies, url = [encode(inputs) for inputs in requests], f"http://127.0.0.1:{port}{path}"
     (folder / "bodies").write_bytes(b"".join(b"%d %d\n%b" % (len(a), b, a) for a, b in bodies))
     (folder / "wrk.lua").write_text(SCRIPT)
+    wait_for(url, *bodies[0])
+    wrk = ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{round(seconds)}", "-s", folder / "wrk.lua", url]
+    return json.loads(subprocess.check_output([*wrk, "--", folder / "bodies"]).splitlines()[-1])
+
+
+def measure(contender, requests, folder, port, seconds):
+    command, path, encode = contender
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as server:
         try:
-            wait_for(url, *bodies[0])
-            for duration in (1, round(3 * seconds)):
-                wrk = ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{duration}", "-s", folder / "wrk.lua"]
-                report = subprocess.check_output([*wrk, url, "--", folder / "bodies"])
+            return [load(path, encode, requests, folder, port, it) for it in (1, 3 * seconds)][-1]
         finally:
             server.terminate()
-    return json.loads(report.splitlines()[-1])

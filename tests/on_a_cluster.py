@@ -10,9 +10,12 @@ import pytest
 import ray
 import tritonclient.http as triton
 from ray import serve
+from test_docs import EXAMPLES
 
 import npuasync
 import npuasync.ray
+from npuasync.ray._data import Inference
+from npuasync.ray._nodes import Parcel
 
 from support import cluster, onnx_models, oracles
 from support.checks import assert_same
@@ -135,5 +138,15 @@ def test_rows_as_users_hold_them():
     ("columns", "message"), [({}, "no column"), ({"x": "data", "y": "data"}, "replace a column")]
 )
 def test_columns_that_do_not_fit(columns, message):
-    with pytest.raises(Exception, match=message):
-        npuasync.ray.infer(ray.data.from_numpy(X[:4]), MLP, columns=columns).take_all()
+    stage = Inference(ray.put(Parcel.pack(MLP)), columns, {})
+    with pytest.raises(npuasync.InputError, match=message):
+        stage({"data": X[:4]})
+
+
+@pytest.mark.parametrize("source", EXAMPLES["ray.md"], ids=["online", "offline"])
+def test_an_example_of_the_manual(source, tmp_path, monkeypatch, capsys):
+    (tmp_path / "model.onnx").write_bytes(MLP)
+    monkeypatch.chdir(tmp_path)
+    exec(source.replace("ray.init()", ""))
+    serve.delete("default")
+    assert "(1, 10)" in capsys.readouterr().out

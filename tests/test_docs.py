@@ -23,16 +23,23 @@ LAST_LINES = {
     "batching.md": r"\[1, (3, 100|1, 1)\]",
     "memory.md": r"\(1, 10\) 0",
     "npu.md": "hit",
+    "serving.md": "10",
 }
+USES = {"serving.md": "import asyncio; print(len(asyncio.run(score())[0]))"}
+
+
+def test_every_page_with_examples_is_run():
+    """Those of `ray.md` run on a cluster."""
+    assert {page for page, found in EXAMPLES.items() if found} == {*LAST_LINES, "ray.md"}
 
 
 @pytest.mark.parametrize(
     ("page", "source"),
-    [pytest.param(page, source, id=page) for page, found in EXAMPLES.items() for source in found],
+    [pytest.param(page, source, id=page) for page in LAST_LINES for source in EXAMPLES[page]],
 )
 def test_an_example_of_the_manual(page, source, mlp_bytes, tmp_path, emulator):
     (tmp_path / "model.onnx").write_bytes(mlp_bytes)
-    done = python(source, cwd=tmp_path)
+    done = python(source + USES.get(page, ""), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert re.search(f"^{LAST_LINES[page]}$", done.stdout, re.MULTILINE)
 

@@ -16,7 +16,7 @@ from npuasync._devices import ray_resource, ray_resources
 
 # It only marks the nodes, as sessions share a device.
 _SHARE = 0.001
-_ANYWHERE = ("auto", "cpu")
+ANYWHERE = ("auto", "cpu")
 
 
 def resources() -> dict[str, int]:
@@ -30,7 +30,7 @@ def actor_options(device: str, given: dict[str, Any]) -> dict[str, Any]:
         # Ray would start a cluster, which calls out to other hosts.
         raise RuntimeError("connect to a cluster with ray.init() first")
     options: dict[str, Any] = {"num_cpus": 1} | given
-    if device not in _ANYWHERE:
+    if device not in ANYWHERE:
         name = ray_resource(device)
         options["resources"] = {name: _SHARE} | options.get("resources", {})
         if name not in ray.cluster_resources():

@@ -9,7 +9,7 @@ from ray import serve
 
 from npuasync._compile import Model as Source
 from npuasync._future import Outputs
-from npuasync.ray._nodes import Parcel, actor_options, cores_of
+from npuasync.ray._nodes import ANYWHERE, Parcel, actor_options, cores_of
 from npuasync.serve._app import App
 from npuasync.serve._models import Model, load
 
@@ -80,7 +80,7 @@ def deployment(
         )
     # A replica keeps to the cores that Ray counts for it.
     options = {"threads": 1, "device": device} | options
-    if device == "cpu":
+    if device in ANYWHERE:
         options.setdefault("workers", cores_of(actor))
     replica = serve.deployment(**settings)(serve.ingress()(_Replica))
     application: serve.Application = replica.bind(
