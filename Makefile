@@ -33,7 +33,7 @@ bench: develop drivers $(VENV)/bench.installed
 
 # The long forms of two suites.
 soak: develop drivers $(VENV)/test.installed
-	$(BIN)/pytest -s --timeout 0 --long tests/test_soak.py tests/test_exit.py
+	$(BIN)/pytest -s --timeout 0 --long tests/test_soak.py tests/test_exit.py tests/test_process.py
 
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/test.installed

@@ -7,10 +7,12 @@ import shutil
 from pathlib import Path
 
 import hypothesis
+import onnx
 import pytest
 
 import npuasync
 from npuasync import _libraries
+from npuasync._cli import main
 from npuasync._libraries import Host
 
 from support import onnx_models, oracles, tflite_models
@@ -78,6 +80,17 @@ def wide_add_one(emulator, tmp_path_factory):
     """The same on float32 (1, 8192), an array that `run` uses in place."""
     path = tmp_path_factory.getbasetemp() / "wide.onnx"
     return oracles.precompile(onnx_models.add_one(8192, "float32"), path)
+
+
+@pytest.fixture(scope="session")
+def two_graphs(emulator, tmp_path_factory):
+    """Two EPContext models, and the one binary that holds the graphs of both."""
+    paths = [tmp_path_factory.getbasetemp() / f"{name}.onnx" for name in ("first", "second")]
+    sharing = {"ep.share_ep_contexts": "1"}
+    binary = oracles.precompile(onnx_models.mlp(rows=1), paths[0], config=sharing)
+    sharing["ep.stop_share_ep_contexts"] = "1"
+    oracles.precompile(onnx_models.add_one(), paths[1], config=sharing)
+    return binary, {onnx.load(path).graph.node[0].name: path for path in paths}
 
 
 @pytest.fixture(scope="session")
@@ -210,3 +223,10 @@ def mlp_bytes():
 def mlp(mlp_bytes):
     with npuasync.compile_sync(mlp_bytes) as session:
         yield session
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch, mlp_bytes):
+    monkeypatch.chdir(tmp_path)
+    Path("mlp.onnx").write_bytes(mlp_bytes)
+    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())

@@ -134,6 +134,13 @@ def test_rows_as_users_hold_them():
         assert row["total"] == expected["total"]
 
 
+def test_an_axis_that_is_one_by_chance_is_kept():
+    nodes = [node("NonZero", ["x"], ["found"]), node("Transpose", ["found"], ["y"])]
+    model = encoded(nodes, [value("x", [1, 3])], [value("y", [None, 2], "int64")])
+    stage = Inference(ray.put(Parcel.pack(model)), {}, {})
+    assert stage({"x": np.eye(3, dtype="f")})["y"].tolist() == [[[0, it]] for it in range(3)]
+
+
 @pytest.mark.parametrize(
     ("columns", "message"), [({}, "no column"), ({"x": "data", "y": "data"}, "replace a column")]
 )

@@ -6,18 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npuasync._cli import main
-
 from support import oracles, tflite_models
 from support.checks import assert_like_onnx_runtime, assert_same, on_qnn
 from support.onnx_models import encoded, model, node, value
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch, mlp_bytes):
-    monkeypatch.chdir(tmp_path)
-    Path("mlp.onnx").write_bytes(mlp_bytes)
-    return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
 
 
 def test_both_entry_points_print_only_the_report():

@@ -24,6 +24,7 @@ LAST_LINES = {
     "memory.md": r"\(1, 10\) 0",
     "npu.md": "hit",
     "serving.md": "10",
+    "tools.md": r"\['copy', 'queue', 'run', .*'execute'.*\]",
 }
 USES = {"serving.md": "import asyncio; print(len(asyncio.run(score())[0]))"}
 

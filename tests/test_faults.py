@@ -192,6 +192,16 @@ def test_the_cpu_stands_in_until_the_device_is_back(driver):
         until_sync(lambda: assert_right(session, *case()) or session.device == device)
 
 
+def test_a_new_shape_waits_for_a_restart(driver):
+    with on_npu(FREE_MODEL, driver.backend) as session:
+        driver.reset()
+        driver[f"error.{driver.load}"] = driver.lost
+        future = session.submit(case()[0])
+        until_sync(lambda: driver[f"calls.{driver.load}"] >= 2)
+        driver[f"error.{driver.load}"] = 0
+        assert_answers([future])
+
+
 def test_a_device_that_is_lost_during_a_compile_is_taken_up_later(driver):
     driver[f"error.{driver.load}"] = driver.lost
     with pytest.warns(FallbackWarning, match="is back"):

@@ -102,6 +102,17 @@ def test_an_npu_session_needs_none_of_its_files(
         sim["restarts"] = 1
         for rows in (1, 2):
             assert_like_onnx_runtime(session, encoded, {"x": X.repeat(rows, 0)})
+
+
+def test_a_copy_that_was_left_empty_is_made_again(sim, tmp_path, cache_folder):
+    encoded, path = onnx_models.mlp((64, 16384, 4)).SerializeToString(), tmp_path / "model"
+    path.write_bytes(encoded)
+    on_npu(path, "nnapi").close()
+    for entry in cache_folder.glob("*.npucache"):
+        entry.write_bytes(b"")
+    with on_npu(path, "nnapi") as session:
+        path.unlink()
+        assert_like_onnx_runtime(session, encoded, {"x": X})
         session.export_sync(tmp_path / "export")
     with npuasync.compile_sync(tmp_path / "export") as session:
         assert_like_onnx_runtime(session, encoded, {"x": X})
@@ -199,6 +210,9 @@ OVER_A_LIMIT = {
     "skips slots": (lambda: pickled(b"Nr\xff\xff\xff\x0f"), 0),
     "nests over 64 deep": (lambda: pickled(b"}N" + b"\x85" * 10**6 + b"Ns"), 0),
     "too many values": (lambda: pickled(b"}N" + b"2\x86" * 60 + b"Ns"), 0),
+    "has too many values": (lambda: pickled(b"]q\0(" + b"N" * 9999 + b"e" + b"h\0" * 999), 0),
+    "after using it": (lambda: pickled(b"]q\0h\0\x85h\0Na"), 0),
+    "has no type": (lambda: pickled(b"(N]NtQ"), 0),
     "axis of over": (lambda: one_operation(23, [1, 2**29, 1, 1], [2, 2], [1, 2, 2, 1]), 0),
     "do not fit": (lambda: one_operation(104, [2], [[2**30, 0], 0], [4]), 0),
     "not fit each": (lambda: one_operation(87, [2**29], [0, 2**29], [1]), 0),

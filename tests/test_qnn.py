@@ -112,17 +112,6 @@ def test_cpu_nodes_between_graphs(tmp_path):
     assert assert_matches_provider(path, path, given).inputs[1].shape == ()
 
 
-@pytest.fixture(scope="module")
-def two_graphs(emulator, tmp_path_factory):
-    """Two EPContext models, and the one binary that holds the graphs of both."""
-    paths = [tmp_path_factory.getbasetemp() / f"{name}.onnx" for name in ("first", "second")]
-    sharing = {"ep.share_ep_contexts": "1"}
-    binary = oracles.precompile(onnx_models.mlp(rows=1), paths[0], config=sharing)
-    sharing["ep.stop_share_ep_contexts"] = "1"
-    oracles.precompile(onnx_models.add_one(), paths[1], config=sharing)
-    return binary, {onnx.load(path).graph.node[0].name: path for path in paths}
-
-
 @pytest.mark.parametrize("info_version", [1, 2, 0], ids=["v1", "v2", "v3"])
 def test_each_graph_of_a_binary_in_each_info_version(shim, two_graphs, info_version):
     binary, graphs = two_graphs

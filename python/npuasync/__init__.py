@@ -23,6 +23,7 @@ from npuasync._future import Future
 from npuasync._nnapi_model import NnapiModel
 from npuasync._options import Batching, Nnapi, Nnrt, Qnn
 from npuasync._placement import Node, Partition, Placement
+from npuasync._profile import Profile, Span
 from npuasync._session import Session
 from npuasync._specs import Quantization, TensorSpec
 from npuasync._stats import Latency, Stats
@@ -50,10 +51,12 @@ __all__ = [
     "OverloadedError",
     "Partition",
     "Placement",
+    "Profile",
     "Qnn",
     "Quantization",
     "Report",
     "Session",
+    "Span",
     "Stats",
     "Stream",
     "TensorSpec",

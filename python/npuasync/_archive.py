@@ -61,6 +61,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: Any) -> tuple[str, int]:
         _, element_size, key, *_ = pid
+        if element_size not in _ELEMENT_SIZES.values():
+            raise ValueError("a storage has no type")
         return key, element_size
 
 

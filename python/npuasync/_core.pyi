@@ -1,5 +1,6 @@
 from asyncio import AbstractEventLoop
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from pathlib import Path
 from socket import socket
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final
@@ -9,7 +10,7 @@ from typing_extensions import disjoint_base
 
 from npuasync._libraries import Libraries
 from npuasync._nnapi_model import NnapiModel
-from npuasync._options import Settings
+from npuasync._options import Cache, Settings
 
 __all__ = [
     "Buffer",
@@ -22,8 +23,10 @@ __all__ = [
     "after_fork_in_child",
     "after_fork_in_parent",
     "before_fork",
+    "cache_entries",
     "discover",
     "files_beside",
+    "graphs",
     "open",
 ]
 __version__: str
@@ -39,6 +42,7 @@ _Report: TypeAlias = tuple[
 ]
 
 _Latency: TypeAlias = tuple[int, float, float, float, float, float]
+_Span: TypeAlias = tuple[Any, str, float, float, int | None, list[int], int | None]
 _Stats: TypeAlias = tuple[
     tuple[int, int, int, int, int, int, int, int], dict[int, int], _Latency, _Latency, int
 ]
@@ -104,6 +108,8 @@ class Session:
         /,
     ) -> Call[dict[str, NDArray[Any]]]: ...
     def generate(self, shapes: list[tuple[int, ...] | None], /) -> dict[str, NDArray[Any]]: ...
+    def begin_profile(self) -> bool: ...
+    def end_profile(self) -> tuple[list[_Span], int]: ...
     def set_performance(self, mode: str, /) -> Call[None]: ...
     def export(self, path: Path, as_context: bool, /) -> Call[None]: ...
     def close(self) -> Call[None]: ...
@@ -126,6 +132,10 @@ def open(
 ) -> Call[Draft]: ...
 def discover(libraries: Libraries) -> Call[tuple[list[_Device], list[tuple[str, str]]]]: ...
 def files_beside(path: Path, /) -> list[str]: ...
+def graphs(path: Path, libraries: Libraries, /) -> list[str]: ...
+def cache_entries(
+    cache: Cache, clear: bool, /
+) -> tuple[Path | None, list[tuple[Path, int, datetime]]]: ...
 def before_fork() -> None: ...
 def after_fork_in_parent() -> None: ...
 def after_fork_in_child() -> None: ...

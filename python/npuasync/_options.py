@@ -182,7 +182,11 @@ class Settings:
                 check_count(name, count, _MOST_THREADS)
         self.device, self.graph, self.fallback = device, graph, fallback
         self.max_queue, self.workers, self.threads = max_queue, workers, threads
-        self.shapes, self.cache, self.performance = _variants(shapes), _cache(cache), performance
+        self.shapes, self.cache, self.performance = (
+            _variants(shapes),
+            cache_settings(cache),
+            performance,
+        )
         self.batching, self.pad = batching and BatchingSettings(batching), _fills(pad)
         self.nnapi = NnapiSettings(options) if isinstance(options, Nnapi) else None
         self.nnrt = NnrtSettings(options) if isinstance(options, Nnrt) else None
@@ -229,7 +233,7 @@ def _fills(pad: Mapping[str, float] | None) -> list[dict[str, object]]:
     return [{"name": name, "value": float(value)} for name, value in fills]
 
 
-def _cache(cache: bool | StrPath) -> Cache:
+def cache_settings(cache: bool | StrPath) -> Cache:
     _check_type("cache", cache, (bool, str, os.PathLike), "True, False or a folder")
     if cache is False:
         return Cache(None, 0)

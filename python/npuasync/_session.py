@@ -21,12 +21,13 @@ from npuasync._options import (
     check_performance,
 )
 from npuasync._placement import Placement, placement_from_core
+from npuasync._profile import Profile
 from npuasync._specs import TensorSpec, spec_from_core
 from npuasync._stats import Stats, stats_from_core
 from npuasync._stream import Stream
 
 _LEAST_CONCURRENCY = 16
-_STOPS = (CancelledError, KeyboardInterrupt, SystemExit)
+_STOPS = (CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
 @final
@@ -79,6 +80,10 @@ class Session:
 
     def stats(self) -> Stats:
         return stats_from_core(self._core.stats())
+
+    def profile(self) -> Profile:
+        """Records the spans of each request in a `with` block."""
+        return Profile(self._core)
 
     async def run(
         self, inputs: object, *, timeout: float | None = None, priority: int = 0, out: Out = None

@@ -15,3 +15,4 @@ mod python;
 pub mod scheduler;
 mod sync;
 pub mod tensor;
+pub mod trace;

@@ -27,12 +27,18 @@ async def call(session):
         await session.run([[0] * 4], timeout=60)
 
 
+async def own(model):
+    async with await npuasync.compile(model) as session:
+        await call(session)
+
+
 async def begin():
     if moment == "load":
         sessions = [await npuasync.compile(model) for model in models]
         sessions += [await npuasync.compile(models[0], device=it) for it in ("nnapi", "nnrt")]
         threading.Thread(target=hammer, args=[sessions], daemon=True).start()
         tasks.extend(asyncio.create_task(call(session)) for session in sessions * 50)
+        tasks.append(asyncio.create_task(own(models[0])))
     else:
         for device in ("qnn", "cpu", "nnapi", "nnrt"):
             compiling = npuasync.compile(slow_model, device=device, cache=False)

@@ -49,6 +49,13 @@ def add_one(width=4, dtype="int32"):
     return model([node("Add", ["x", "one"], ["y"])], ends[:1], ends[1:], weights)
 
 
+def two_parts(name=None):
+    """No NPU has `Det`."""
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Det", ["a"], ["y"], name=name)]
+    weights = {"w": np.float32(np.tri(512, 4) + np.eye(512, 4))}
+    return model(nodes, [value("x", [16, 4, 512])], [value("y", [16])], weights)
+
+
 def repeated_matmul(size=256):
     """Takes as long as its input `turns` says."""
     body = helper.make_graph(

@@ -69,6 +69,13 @@ class Inference:
         self._columns = {name: columns.get(name, name) for name in names}
         axes = (session.batching and session.batching.axes) or {}
         self._takes_columns = all(axes.get(name) == 0 for name in names)
+        # Told from the model, since a batch of rows may have sizes of 1 by chance.
+        first_axes = {1, *(it.shape[0] for it in session.inputs if it.shape)} - {None}
+        self._with_row_axis = {
+            it.name
+            for it in session.outputs
+            if axes.get(it.name) == 0 or (it.shape and it.shape[0] in first_axes)
+        }
         self._window = min(2 * session._core.capacity + 16, options.get("max_queue", 1024))
 
     def __call__(self, batch: Batch) -> Batch:
@@ -95,8 +102,9 @@ class Inference:
             outputs = session.run_sync(inputs)
         else:
             rows = list(self._run_rows(inputs, count, lacking))
+            dropping = self._with_row_axis if lacking else ()
             outputs = {
-                it.name: _column([row[it.name] for row in rows], bool(lacking))
+                it.name: _column([row[it.name] for row in rows], it.name in dropping)
                 for it in session.outputs
             }
         return batch | {columns[name]: column for name, column in outputs.items()}

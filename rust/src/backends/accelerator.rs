@@ -46,6 +46,13 @@ pub enum Part {
     Nnapi(nnapi::Model),
 }
 
+pub struct Named {
+    pub name: String,
+    pub part: Part,
+    /// For each step of the model, the name of its node.
+    pub steps: Arc<[String]>,
+}
+
 pub trait Compiler {
     fn accepts(&self, part: &Part) -> Refusable<()>;
     /// Whether its answers so far would be the same another time.
@@ -55,12 +62,8 @@ pub trait Compiler {
     fn ask_harder(&self) -> bool {
         false
     }
-    /// Each part comes with its name. With `share_weights`, equal weights are stored once.
-    fn compile(
-        &self,
-        parts: &[(String, Part)],
-        share_weights: bool,
-    ) -> std::result::Result<Bytes, Refusal>;
+    /// With `share_weights`, equal weights are stored once.
+    fn compile(&self, parts: &[Named], share_weights: bool) -> std::result::Result<Bytes, Refusal>;
 }
 
 /// Why parts were not compiled, and whose fault that is as far as known.

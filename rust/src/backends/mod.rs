@@ -18,7 +18,7 @@ mod variables;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use accelerator::{Accelerator, Binary, Compiler, Part, Refusal};
+pub use accelerator::{Accelerator, Binary, Compiler, Named, Part, Refusal};
 pub use library::{Location, has_inherited_a_driver};
 pub use variables::Variables;
 

@@ -4,17 +4,18 @@
 use super::Load;
 use crate::error::Result;
 use crate::tensor::{DType, Memory, Tensor, TensorRef, byte_len, encode, note_copy};
+use crate::trace;
 
 /// `to` has room for the tensor as `dtype`.
 pub fn convert(from: TensorRef, dtype: DType, to: &mut Memory) {
-    match (from.dtype, dtype) {
+    trace::copy("staging", || match (from.dtype, dtype) {
         _ if from.dtype == dtype => to.write(0, from.bytes),
         (DType::I8, DType::U8) | (DType::U8, DType::I8) => {
             note_copy(from.bytes.len());
             to.fill(0).iter_mut().zip(from.bytes).for_each(|(to, from)| *to = from ^ 0x80);
         }
         _ => to.write(0, &encode(dtype, from.reals(None))),
-    }
+    })
 }
 
 /// The output `index` of a run as `dtype`, in the caller's buffer if there is one.

@@ -1,6 +1,7 @@
 //! Places each variant of a model, and compiles the device's parts of all into one binary.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -9,7 +10,7 @@ use super::partition::{Part, Reasons, partition};
 use super::portable::Reading;
 use super::recipe::{Build, Constant, Placed, Shapes, Spec, Stage, Variant};
 use super::target::Target;
-use crate::backends::{self, Accelerator, Compiler, Refusal};
+use crate::backends::{self, Accelerator, Compiler, Named, Refusal};
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
 use crate::graph::passes::{self, Arithmetic, Domain};
@@ -56,13 +57,20 @@ impl Target {
                     (1, 1) => "model".into(),
                     _ => format!("model_{index}_{part}"),
                 };
+                let label =
+                    |step: &Step| step.principal().map(|it| it.name.clone()).unwrap_or_default();
+                let steps: Arc<[String]> = draft.reading.program.steps.iter().map(label).collect();
                 let mut stages = Vec::new();
                 for (number, part) in parts.iter().enumerate() {
                     let mut stage = draft.stage(part);
                     if part.on_device {
                         let graph = draft.for_device(part, style, &mut stage);
                         stage.graph = Some(name(number));
-                        graphs.push((name(number), graph));
+                        graphs.push(Named {
+                            name: name(number),
+                            part: graph,
+                            steps: steps.clone(),
+                        });
                         owners.push((index, part.steps.clone()));
                     } else if parts.len() > 1 {
                         stage.model = draft.reading.extract(&part.reads, &part.makes)?;

@@ -45,6 +45,9 @@ struct Entry {
     content: Bytes,
 }
 
+/// Its path, its bytes, and when it was last used.
+pub type CacheEntry = (PathBuf, u64, SystemTime);
+
 /// What `make` made, and whether it would be the same next time.
 pub struct Made<T> {
     pub value: T,
@@ -54,12 +57,17 @@ pub struct Made<T> {
 /// An entry that stays readable, even once it is evicted.
 pub struct Kept {
     file: Mutex<File>,
+    path: PathBuf,
     key: String,
 }
 
 impl Kept {
     pub fn read(&self) -> Option<Bytes> {
-        decode(&self.file.lock(), &self.key)
+        let bytes = decode(&self.file.lock(), &self.key);
+        if bytes.is_none() {
+            fs::remove_file(&self.path).ok();
+        }
+        bytes
     }
 }
 
@@ -76,7 +84,7 @@ impl CacheState {
 }
 
 impl Cache {
-    fn folder(&self) -> Option<PathBuf> {
+    pub fn folder(&self) -> Option<PathBuf> {
         self.folder
             .clone()
             .or_else(|| Some(dirs::cache_dir()?.join("npuasync")))
@@ -125,11 +133,13 @@ impl Cache {
     pub fn keep(&self, key: &str, len: u64, make: impl FnOnce() -> Result<Bytes>) -> Option<Kept> {
         // It must not push out what was compiled from it.
         let path = self.path(key).filter(|_| len <= self.limit / 4)?;
-        let file = open(&path).or_else(|| {
+        // A power cut can leave it empty.
+        let is_written = |file: &File| file.metadata().is_ok_and(|metadata| metadata.len() > 0);
+        let file = open(&path).filter(is_written).or_else(|| {
             self.get_or_make(key, || Ok(Made { value: make()?, is_lasting: true })).ok()?;
             open(&path)
         })?;
-        Some(Kept { file: file.into(), key: key.into() })
+        Some(Kept { file: file.into(), path, key: key.into() })
     }
 
     /// Of a file's content. A large one is read only if its stamp is new.
@@ -149,8 +159,9 @@ impl Cache {
         self.path(key).map(fs::remove_file);
     }
 
-    /// Removes what was used longest ago. It touches no file that is not ours.
-    fn evict(&self, newest: &Path) {
+    /// Those used last come first. It lists no file that is not ours.
+    pub fn entries(&self) -> Vec<CacheEntry> {
+        let Some(folder) = self.folder() else { return Vec::new() };
         let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         let is_entry = |file: &fs::DirEntry| {
             file.file_name()
@@ -160,15 +171,23 @@ impl Cache {
         let describe = |file: fs::DirEntry| {
             let metadata = file.metadata().ok()?;
             let inside = list(&file.path()).filter_map(|file| Some(file.metadata().ok()?.len()));
-            Some((metadata.modified().ok()?, metadata.len() + inside.sum::<u64>(), file.path()))
+            Some((file.path(), metadata.len() + inside.sum::<u64>(), metadata.modified().ok()?))
         };
-        let listing = list(&newest.with_file_name(""))
-            .filter(is_entry)
-            .chain(list(&newest.with_file_name(DRIVER_FOLDER)));
-        let mut files: Vec<_> = listing.filter_map(describe).collect();
-        files.sort_by_key(|(used, _, path)| std::cmp::Reverse((path == newest, *used)));
-        let mut total = 0;
-        for (_, len, path) in files {
+        let listing = list(&folder).filter(is_entry).chain(list(&folder.join(DRIVER_FOLDER)));
+        let mut entries: Vec<_> = listing.filter_map(describe).collect();
+        entries.sort_by_key(|&(.., used)| std::cmp::Reverse(used));
+        entries
+    }
+
+    pub fn clear(&self) {
+        self.entries().iter().for_each(|(path, ..)| _ = remove_unused(path));
+    }
+
+    /// Removes what was used longest ago.
+    fn evict(&self, newest: &Path) {
+        let (mut entries, mut total) = (self.entries(), 0);
+        entries.sort_by_key(|(path, ..)| path != newest);
+        for (path, len, _) in entries {
             total += len;
             if total > self.limit {
                 remove_unused(&path).ok();

@@ -9,6 +9,7 @@ use crate::sync::Mutex;
 use crate::backends::{Allocator, Executable, Load};
 use crate::error::{Error, Result};
 use crate::tensor::{Buffer, Region, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len};
+use crate::trace;
 
 /// Values are numbered in the order in which they appear: the inputs, then each link's outputs.
 pub struct Chain {
@@ -24,6 +25,8 @@ pub struct Chain {
 }
 
 struct Link {
+    /// Its number in the placement and its device, unless it only gives constants.
+    partition: Option<(usize, &'static str)>,
     executable: Arc<dyn Executable>,
     reads: Vec<usize>,
     /// For each output, the shape that it has in the model, if the executable's is another.
@@ -58,6 +61,7 @@ impl Chain {
     /// `reads` and `makes` are in the order of the executable's inputs and outputs.
     pub fn push(
         &mut self,
+        device: Option<&'static str>,
         executable: Arc<dyn Executable>,
         reads: &[TensorSpec],
         makes: Vec<TensorSpec>,
@@ -80,7 +84,9 @@ impl Chain {
             ours.fixed_shape().filter(|_| ours.shape != theirs.shape)
         };
         let reshapes = makes.iter().zip(executable.outputs()).map(reshape).collect();
-        self.links.push(Link { executable, reads: numbers, reshapes });
+        let number = 1 + self.links.iter().filter(|link| link.partition.is_some()).count();
+        let partition = device.map(|device| (number, device));
+        self.links.push(Link { partition, executable, reads: numbers, reshapes });
         for spec in makes {
             self.numbers.insert(spec.name.clone(), self.values.len());
             self.values.push(spec);
@@ -126,7 +132,12 @@ impl Chain {
             };
             let out = buffers.get(made.len()..made.len() + link.reshapes.len()).unwrap_or_default();
             let reads: Vec<TensorRef> = link.reads.iter().map(read).collect();
-            let outputs = link.executable.execute(&reads, Load { out, ..load })?;
+            let name = || {
+                link.partition.map_or("constants".into(), |(n, device)| format!("{n}: {device}"))
+            };
+            let outputs = trace::span("partition", name, || {
+                link.executable.execute(&reads, Load { out, ..load })
+            })?;
             for (output, shape) in outputs.into_iter().zip(&link.reshapes) {
                 made.push(match shape {
                     Some(shape) => output.reshape(shape)?,

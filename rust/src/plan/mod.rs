@@ -30,10 +30,10 @@ mod zero_rows;
 use std::sync::Arc;
 
 pub use batching::{Batcher, Extent, Fit, Kind, Merged, Tally};
-pub use cache::Cache;
+pub use cache::{Cache, CacheEntry};
 pub use content::files_beside;
 pub use devices::{Absence, CPU, Libraries, discover};
-pub use open::Source;
+pub use open::{Source, graphs};
 pub use options::Options;
 pub use placement::{Placement, Status, Warning};
 pub use recipe::Shapes;

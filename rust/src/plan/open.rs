@@ -1,6 +1,6 @@
 //! From a file or bytes to a plan, by what they hold.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use super::recipe::Export;
 use super::target::Target;
 use super::variants::Variants;
 use super::{CPU, Libraries, Options, Origin, Plan, Signature};
+use crate::backends::qnn;
 use crate::error::{Error, Result};
 use crate::formats::sealed::{EXPORT, unseal};
 use crate::formats::{Kind, nnapi, tflite};
@@ -44,6 +45,18 @@ impl Plan {
             Source::Nnapi(parts) => Content::Bytes(parts.assemble()?.seal().into()),
             Source::File(path) => Content::File(Stamped::new(&path)?),
         })
+    }
+}
+
+/// What the `graph` option can name in a file.
+pub fn graphs(path: &Path, libraries: &Libraries) -> Result<Vec<String>> {
+    let content = Content::File(Stamped::new(path)?);
+    match content.kind() {
+        Ok(Kind::Tflite) => tflite::signatures(&content.read()?),
+        Ok(Kind::QnnContext) => {
+            Ok(qnn::Context::load(&libraries.qnn, &content.read()?, None)?.graph_names())
+        }
+        _ => Ok(Vec::new()),
     }
 }
 

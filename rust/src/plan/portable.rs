@@ -96,6 +96,10 @@ impl Portable {
         }
     }
 
+    pub fn needs_its_files(&self) -> bool {
+        self.copy.is_none() && self.files().next().is_some()
+    }
+
     /// The model with all its weights inside.
     pub fn bytes(&self) -> Result<Bytes> {
         self.gather().or_else(|error| self.copy.as_ref().and_then(Kept::read).ok_or(error))

@@ -1,7 +1,7 @@
 //! A QNN context binary, or an ONNX model whose `EPContext` nodes run on QNN and whose other nodes
 //! run on the CPU.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use super::cache::CacheState;
@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::formats::onnx::{ContextNode, ContextSource, Model, Stage};
 use crate::formats::{not_numeric, select_graph};
 use crate::graph::Label;
+use crate::sync::Mutex;
 use crate::tensor::{TensorRef, TensorSpec, Tensors};
 
 pub struct Precompiled {
@@ -44,6 +45,8 @@ struct Files {
     data: ExternalData,
     /// By the names that the model has for them.
     binaries: HashMap<String, Content>,
+    /// By stage. They outlast a lost device, and so their weights are read once.
+    cpu_parts: Mutex<HashMap<usize, Arc<onnxruntime::Onnx>>>,
 }
 
 /// A QNN graph with its inputs and outputs as the ONNX model knows them.
@@ -75,7 +78,7 @@ impl Loader {
         let hold = |name: String| Ok((name.clone(), Content::File(model.beside(&name)?).held()?));
         let names = Model::parse(held.read()?)?.context_files()?;
         let binaries = names.into_iter().map(hold).collect::<Result<_>>()?;
-        let files = Files { model: held, data, binaries };
+        let files = Files { model: held, data, binaries, cpu_parts: Mutex::default() };
         self.open(move |loader| assemble(&files, loader))
     }
 
@@ -162,27 +165,34 @@ fn assemble(files: &Files, Loader { unit, options, libraries }: &Loader) -> Resu
     let mut chain =
         Chain::new(model.input_names()?.into_iter().map(input).collect::<Result<_>>()?, driver);
     let (mut bound, mut partitions) = (bound.into_iter(), Vec::new());
-    for stage in &stages {
+    for (index, stage) in stages.iter().enumerate() {
         if let Stage::Cpu(nodes) = stage {
             let reason = Some("it was left out when the model was precompiled");
             partitions.extend(
                 (!nodes.labels.is_empty()).then(|| Partition::new(CPU, &nodes.labels, reason)),
             );
-            let known: Vec<TensorSpec> =
-                nodes.reads.iter().filter_map(|name| chain.value(name).cloned()).collect();
-            let source = onnxruntime::Source::Bytes(&model.extract(&known, &nodes.outputs)?);
-            let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
-            let part = files.data.read(|weights| {
-                onnxruntime::Onnx::load(engine, source, weights, options.threads)
-            })?;
+            let part = match files.cpu_parts.lock().entry(index) {
+                Entry::Occupied(part) => part.get().clone(),
+                Entry::Vacant(place) => {
+                    let known: Vec<TensorSpec> =
+                        nodes.reads.iter().filter_map(|name| chain.value(name).cloned()).collect();
+                    let source =
+                        onnxruntime::Source::Bytes(&model.extract(&known, &nodes.outputs)?);
+                    let engine = onnxruntime::Engine::open(&libraries.onnxruntime)?;
+                    let part = files.data.read(|weights| {
+                        onnxruntime::Onnx::load(engine, source, weights, options.threads)
+                    })?;
+                    place.insert(Arc::new(part)).clone()
+                }
+            };
             let (reads, makes) = (part.inputs().to_vec(), part.outputs().to_vec());
-            chain.push(Arc::new(part), &reads, makes)?;
+            chain.push((!nodes.labels.is_empty()).then_some(CPU), part, &reads, makes)?;
         } else if let (Stage::Context(node), Some(Bound { graph, reads, makes })) =
             (stage, bound.next())
         {
             let label = Label { name: node.graph_name.clone(), op: "EPContext".into() };
             partitions.push(Partition::new(driver.device.id, &[label], None));
-            chain.push(Arc::new(graph), &reads, makes)?;
+            chain.push(Some(driver.device.id), Arc::new(graph), &reads, makes)?;
         }
     }
     model.output_names().try_for_each(|name| chain.expose(name))?;

@@ -11,8 +11,9 @@ use crate::log::{self, Level};
 use crate::sync::Mutex;
 use crate::tensor::Tensor;
 
-/// Before each attempt after a loss, in milliseconds, as a restart takes a while.
-const PAUSES: [u64; 4] = [0, 50, 250, 1000];
+/// Before each attempt after a loss, as a restart takes a while.
+pub const PAUSES: [Duration; 4] =
+    [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(1)];
 /// While the CPU stands in, the time between attempts doubles within these bounds.
 const LEAST_RETRY: Duration = Duration::from_millis(500);
 const MOST_RETRY: Duration = Duration::from_secs(60);
@@ -104,7 +105,7 @@ impl<T> Revivable<T> {
         let Error::Device(loss) = loss else { unreachable!("only a device is lost") };
         let mut outcome = Err(Error::Cancelled);
         for &pause in pauses {
-            std::thread::sleep(Duration::from_millis(pause));
+            std::thread::sleep(pause);
             outcome = contain_panic(&reload).map(Arc::new);
             if outcome.is_ok() {
                 log::write(loss.backend, Level::Warning, "the device was lost, and is back");

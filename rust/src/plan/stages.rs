@@ -115,18 +115,24 @@ impl Target {
         if !variant.constants.is_empty() {
             let made: Vec<TensorSpec> =
                 variant.constants.iter().map(|it| it.spec.spec()).collect::<Result<_>>()?;
-            chain.push(Arc::new(Constants(made.clone(), variant.constants.clone())), &[], made)?;
+            chain.push(
+                None,
+                Arc::new(Constants(made.clone(), variant.constants.clone())),
+                &[],
+                made,
+            )?;
         }
         for stage in &variant.stages {
             if let Some(name) = &stage.graph {
                 let loaded = DeviceStage::load(binary, name, stage, guards)?;
                 let (reads, makes) = (specs(&loaded.reads)?, specs(&loaded.makes)?);
-                chain.push(Arc::new(loaded), &reads, makes)?;
+                chain.push(Some(self.id()), Arc::new(loaded), &reads, makes)?;
             } else {
                 let loaded = self.model.load_part(stage.model.clone())?;
                 // The engine's own shapes stand.
                 let unshaped = |spec| TensorSpec { shape: None, ..spec };
                 chain.push(
+                    Some(super::CPU),
                     loaded,
                     &specs(&stage.reads)?,
                     specs(&stage.makes)?.into_iter().map(unshaped).collect(),

@@ -9,7 +9,7 @@ use super::cache::{self, Cache, CacheState, Made};
 use super::placement::Placement;
 use super::portable::{Portable, Reading};
 use super::recipe::{Build, Export, Interface, Shapes, Spec, Variant, Verdict, specs};
-use super::recovery::{Revivable, try_out};
+use super::recovery::{PAUSES, Revivable, try_out};
 use super::stages::Guards;
 use super::{CPU, Options, sample};
 use crate::backends::{Accelerator, Binary, Executable};
@@ -123,7 +123,9 @@ impl Target {
 
     /// Frees that, unless a variant runs on it.
     pub fn release_cpu(&self) {
-        self.cpu.lock().take_if(|loaded| Arc::strong_count(loaded) == 1);
+        if !self.model.needs_its_files() {
+            self.cpu.lock().take_if(|loaded| Arc::strong_count(loaded) == 1);
+        }
     }
 
     pub fn rest(&self) {
@@ -218,10 +220,14 @@ impl Target {
             Ok::<_, Error>((loaded, build, state))
         };
         let mut outcome = contain_panic(|| attempt(true));
-        if let Err(error) | Ok((Err(error), ..)) = &outcome
-            && error.is_lost()
-        {
-            outcome = contain_panic(|| attempt(true));
+        // With a fallback, the group is revived later.
+        for &pause in if self.fallback { &PAUSES[..1] } else { &PAUSES[..] } {
+            if let Err(error) | Ok((Err(error), ..)) = &outcome
+                && error.is_lost()
+            {
+                std::thread::sleep(pause);
+                outcome = contain_panic(|| attempt(true));
+            }
         }
         if let Ok((Err(Error::Model(_)), build, CacheState::Hit)) = &outcome {
             // Whole, but the driver or an engine does not take it.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::PerProcess;
-use crate::sync::{Condvar, Mutex, unpoisoned};
+use crate::sync::{Condvar, Mutex, MutexGuard, unpoisoned};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -15,6 +15,8 @@ static GENERATION: AtomicUsize = AtomicUsize::new(0);
 static GAVE_UP: AtomicBool = AtomicBool::new(false);
 static IS_TORN: AtomicBool = AtomicBool::new(false);
 static GATE: PerProcess<(Mutex<Gate>, Condvar)> = PerProcess::new();
+
+static STARTING_A_THREAD: Mutex<()> = Mutex::new(());
 
 #[derive(Default)]
 struct Gate {
@@ -61,6 +63,30 @@ impl Drop for Section {
             changed.notify_all();
         }
     }
+}
+
+/// When glibc reuses a stack, it frees the old thread's variables and only then forgets them. A
+/// child that is forked in between frees them again.
+///
+/// This is no `Section`, as a thread that has the GIL must not wait for a fork that needs it.
+pub fn starting_a_thread() -> MutexGuard<'static, ()> {
+    STARTING_A_THREAD.lock()
+}
+
+/// Makes the system call wait for `starting_a_thread`.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub fn register() {
+    thread_local! {
+        static HELD: Cell<Option<MutexGuard<'static, ()>>> = const { Cell::new(None) };
+    }
+    extern "C" fn hold() {
+        HELD.set(Some(starting_a_thread()));
+    }
+    extern "C" fn release() {
+        HELD.take();
+    }
+    // SAFETY: Python never unloads an extension.
+    unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release)) };
 }
 
 pub fn before() {

@@ -1,9 +1,11 @@
 //! Our threads. The end of the process waits for those that may be inside a vendor library.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use super::PerProcess;
+use super::{PerProcess, fork};
 use crate::error::{Error, Result};
+use crate::sync::Mutex;
 
 /// Engines recurse over graphs, and expect the stack that a main thread has.
 const STACK_BYTES: usize = 8 << 20;
@@ -19,7 +21,13 @@ impl Drop for Busy {
 }
 
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    match std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(body) {
+    let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES);
+    // If it cannot start, `body` is dropped only after the lock, as that may start another.
+    let body = Arc::new(Mutex::new(Some(body)));
+    let (handed, no_fork) = (body.clone(), fork::starting_a_thread());
+    let started = builder.spawn(move || handed.lock().take().map(|body| body()));
+    drop(no_fork);
+    match started {
         Ok(_) => Ok(()),
         Err(error) => Err(Error::device("npuasync", format!("cannot start a thread: {error}"))),
     }

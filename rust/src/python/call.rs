@@ -82,7 +82,10 @@ impl Call {
         match &self.work {
             Work::Run(request, outputs) => {
                 let tensors = taken(&request.promise)?;
-                request.stats.counting_copies(|| outputs.to_dict(py, tensors))?.into_py_any(py)
+                let started = request.stats.is_profiled().then(Instant::now);
+                let arrays = request.stats.counting_copies(|| outputs.to_dict(py, tensors))?;
+                started.inspect(|&started| request.note_copy("outputs", (started, Instant::now())));
+                arrays.into_py_any(py)
             }
             Work::Open(promise) => taken(promise)?.into_py_any(py),
             Work::Verify(promise) => reports::report(py, &taken(promise)?),

@@ -69,6 +69,12 @@ pub fn files_beside(py: Python, path: PathBuf) -> PyResult<Vec<String>> {
     Ok(py.detach(|| plan::files_beside(&path))?)
 }
 
+#[pyfunction]
+#[pyo3(signature = (path, libraries, /))]
+pub fn graphs(py: Python, path: PathBuf, libraries: Libraries) -> PyResult<Vec<String>> {
+    Ok(py.detach(|| plan::graphs(&path, &libraries))?)
+}
+
 #[pymethods]
 impl Draft {
     #[pyo3(signature = (sample, /))]

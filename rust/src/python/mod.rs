@@ -22,9 +22,9 @@ mod extension {
     use super::{
         buffer::Buffer,
         call::Call,
-        draft::{Draft, files_beside, open},
+        draft::{Draft, files_beside, graphs, open},
         port::Port,
-        session::{Session, Variables, discover},
+        session::{Session, Variables, cache_entries, discover},
     };
 
     /// For `os.register_at_fork`, like the next two.
@@ -46,6 +46,8 @@ mod extension {
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         super::exit::register();
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        fork::register();
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use crate::plan::{Placement, Report, Status, Warning};
 use crate::scheduler::{Lane, Times};
+use crate::trace::Span;
 
 /// ([(device, [(name, operator, reason)])], check)
 pub fn placement(py: Python, placement: &Placement) -> PyResult<Py<PyAny>> {
@@ -45,6 +46,15 @@ pub fn stats(py: Python, lane: &Lane) -> PyResult<Py<PyAny>> {
     );
     (counts, it.batch_sizes, times(&it.queue_time), times(&it.execute_time), it.bytes_copied)
         .into_py_any(py)
+}
+
+/// ([the fields of `Span`], how many were dropped)
+pub fn spans(py: Python, (spans, dropped): (Vec<Span>, usize)) -> PyResult<Py<PyAny>> {
+    let fields = spans.iter().map(|it| {
+        let (start, duration) = (it.start.as_secs_f64(), it.duration.as_secs_f64());
+        (it.kind, &it.name, start, duration, it.thread, &*it.requests, it.cycles)
+    });
+    (fields.collect::<Vec<_>>(), dropped).into_py_any(py)
 }
 
 pub fn forward_warnings(py: Python, status: &Status) -> PyResult<()> {

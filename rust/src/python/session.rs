@@ -15,13 +15,25 @@ use super::outputs::Outputs;
 use super::{inputs, reports};
 use crate::backends;
 use crate::error::Error;
-use crate::plan::{self, Libraries, Signature, sample};
+use crate::plan::{self, Cache, CacheEntry, Libraries, Signature, sample};
 use crate::scheduler::{Lane, Operands, Overflow, Terms, background};
 use crate::tensor::{Dim, Shape, TensorSpec};
 
 #[pyfunction]
 pub fn discover(libraries: Libraries) -> Call {
     Call::new(Work::Discover(background::start(move || Ok(plan::discover(&libraries)))))
+}
+
+/// (folder, [(path, bytes, when it was last used)]), after any `clear`.
+#[pyfunction]
+#[pyo3(signature = (cache, clear, /))]
+pub fn cache_entries(py: Python, cache: Cache, clear: bool) -> (Option<PathBuf>, Vec<CacheEntry>) {
+    py.detach(|| {
+        if clear {
+            cache.clear();
+        }
+        (cache.folder(), cache.entries())
+    })
 }
 
 #[pyclass(frozen, module = "npuasync._core")]
@@ -139,9 +151,12 @@ impl Session {
             let out = out.map_or(Ok(Vec::new()), |out| inputs::claim_out(out, accepted))?;
             PyResult::Ok(Operands { inputs, out })
         };
+        let started = stats.is_profiled().then(Instant::now);
         let operands = stats.counting_copies(extract).inspect_err(|_| stats.count_refusal(true))?;
+        let copying = started.map(|started| (started, Instant::now()));
         let refused = |error: &Error| stats.count_refusal(matches!(error, Error::Input(_)));
         let request = self.lane.submit(operands, terms).inspect_err(refused)?;
+        copying.inspect(|&times| request.note_copy("inputs", times));
         Ok(Call::new(Work::Run(request, self.outputs.clone())))
     }
 
@@ -170,6 +185,16 @@ impl Session {
     fn set_performance(&self, mode: &str) -> PyResult<Call> {
         let mode = backends::Performance::parse(mode).unwrap_or_default();
         Ok(Call::new(Work::Done(self.lane.with_plan(move |plan| plan.set_performance(mode))?)))
+    }
+
+    fn begin_profile(&self) -> PyResult<bool> {
+        self.lane.check_own()?;
+        Ok(self.lane.stats.begin_profile())
+    }
+
+    fn end_profile(&self, py: Python) -> PyResult<Py<PyAny>> {
+        self.lane.check_own()?;
+        reports::spans(py, self.lane.stats.end_profile().map(|it| it.take()).unwrap_or_default())
     }
 
     fn close(&self) -> Call {

@@ -176,6 +176,11 @@ impl Request {
         alarms.into_iter().filter_map(|(time, alarm)| Some((time?, alarm)))
     }
 
+    /// For work of its caller's thread.
+    pub fn note_copy(&self, what: &str, times: (Instant, Instant)) {
+        self.stats.trace([self.turn]).inspect(|it| it.record("copy", what.into(), times, None));
+    }
+
     /// Unless it may wait for others first.
     pub fn expected_run_time(&self) -> Option<Duration> {
         self.admission.get().filter(|it| it.ripe_at.is_none()).map(|admission| admission.expected)

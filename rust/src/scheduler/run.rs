@@ -12,6 +12,7 @@ use crate::backends::Load;
 use crate::error::{Error, Result, contain_panic};
 use crate::plan::{Extent, Lack, Merged, Plan, Shapes, deliver};
 use crate::tensor::{TensorRef, Tensors, bytes_copied};
+use crate::trace;
 
 /// For each piece, its request's outcome, unless other pieces of that are still to run.
 type Outcomes = SmallVec<[Option<Result<Tensors>>; 1]>;
@@ -41,10 +42,19 @@ impl<'a> Runner<'a> {
             self.ended.extend(over.into_iter().map(|piece| (piece.request, Err(Error::Timeout))));
         }
         let first = &pieces.first()?.request;
-        let outcomes = contain_panic(|| match self.frame(&pieces) {
-            Some(frame) => self.run_merged(&pieces, frame),
-            None => self.run_whole(first),
-        });
+        let mut run = || {
+            contain_panic(|| match self.frame(&pieces) {
+                Some(frame) => self.run_merged(&pieces, frame),
+                None => self.run_whole(first),
+            })
+        };
+        let outcomes = match first.stats.trace(pieces.iter().map(|piece| piece.request.turn)) {
+            Some(context) => {
+                note_waits(&pieces, started);
+                context.around("run", format!("run of {}", pieces.len()), run)
+            }
+            None => run(),
+        };
         let (is_sound, time) = (outcomes.is_ok(), started.elapsed());
         let outcomes = match outcomes {
             Ok(Some(outcomes)) => outcomes,
@@ -87,7 +97,7 @@ impl<'a> Runner<'a> {
                 return Ok(None);
             }
         }
-        self.plan.execute(inputs, load).map(Some)
+        trace::span("execute", || "execute".into(), || self.plan.execute(inputs, load)).map(Some)
     }
 
     fn run_whole(&mut self, request: &Request) -> Result<Option<Outcomes>> {
@@ -95,7 +105,9 @@ impl<'a> Runner<'a> {
         let out: Vec<_> =
             operands.out.iter().map(|it| Some(it.as_ref()?.buffer().clone())).collect();
         let load = Load { variables: request.variables.as_deref(), out: &out, ..self.load };
-        let outputs = self.execute(&pack(self.plan, &mut operands.inputs)?, load)?;
+        let inputs = trace::copy("pack", || pack(self.plan, &mut operands.inputs))?;
+        let outputs = self.execute(&inputs, load)?;
+        drop(inputs);
         let Some(outputs) = outputs else {
             *request.operands.lock() = operands;
             return Ok(None);
@@ -107,7 +119,9 @@ impl<'a> Runner<'a> {
         for ((claim, output), spec) in
             operands.out.iter().zip(&mut outputs).zip(self.plan.outputs())
         {
-            claim.iter().try_for_each(|claim| deliver(spec, output, claim.buffer()))?;
+            claim.iter().try_for_each(|claim| {
+                trace::copy("to buffer", || deliver(spec, output, claim.buffer()))
+            })?;
         }
         Ok(outputs)
     }
@@ -116,14 +130,15 @@ impl<'a> Runner<'a> {
         let batcher = self.plan.batcher.as_ref().expect("it gave the frame");
         let (mut merged, mut starts) =
             (Merged::new(batcher, frame), Vec::with_capacity(pieces.len()));
-        for Piece { request, rows, .. } in pieces {
+        let merge = |Piece { request, rows, .. }: &Piece| {
             // A split request may have been given up meanwhile.
             let mut operands = Some(request.operands.lock())
                 .filter(|it| !it.inputs.is_empty())
                 .ok_or(Error::Cancelled)?;
             let inputs = pack(self.plan, &mut operands.inputs)?;
-            starts.push(merged.push(&inputs, request.extent(), rows.clone())?);
-        }
+            merged.push(&inputs, request.extent(), rows.clone()).map(|start| starts.push(start))
+        };
+        trace::copy("merge", || pieces.iter().try_for_each(merge))?;
         let load = Load { is_merged: pieces.len() > 1, ..self.load };
         let Some(outputs) = self.execute(&merged.finish()?, load)? else { return Ok(None) };
         merged.check(&outputs)?;
@@ -134,7 +149,15 @@ impl<'a> Runner<'a> {
             let collected = request.collect(rows.len(), write)?;
             Some(collected.and_then(|outputs| self.deliver(outputs, &request.operands.lock())))
         };
-        Ok(Some(pieces.iter().zip(starts).map(hand_out).collect()))
+        Ok(Some(trace::copy("part", || pieces.iter().zip(starts).map(hand_out).collect())))
+    }
+}
+
+fn note_waits(pieces: &[Piece], started: Instant) {
+    for Piece { request, .. } in pieces.iter().filter(|piece| piece.rows.start == 0) {
+        if let Some(context) = request.stats.trace([request.turn]) {
+            context.record("queue", "queue".into(), (request.submitted, started), None);
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! What a session has done so far.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::sync::Mutex;
@@ -9,6 +10,7 @@ use hdrhistogram::Histogram;
 
 use crate::error::{Error, Result};
 use crate::tensor::bytes_copied;
+use crate::trace::{Context, Recorder};
 
 /// Callers and workers each write their own cache line.
 #[derive(Default)]
@@ -19,6 +21,9 @@ struct Apart<T>(T);
 pub struct Stats {
     records: Apart<Mutex<Records>>,
     copied_by_callers: Apart<AtomicU64>,
+    /// Whether there is a recorder, so that asking takes no lock.
+    is_profiled: AtomicBool,
+    recorder: Mutex<Option<Arc<Recorder>>>,
 }
 
 #[derive(Clone, Default)]
@@ -103,6 +108,27 @@ impl Stats {
         let (before, result) = (bytes_copied(), work());
         self.copied_by_callers.0.fetch_add(bytes_copied() - before, Relaxed);
         result
+    }
+
+    /// Tells whether it has begun: there is one profile at a time.
+    pub fn begin_profile(&self) -> bool {
+        self.recorder.lock().get_or_insert_with(Recorder::start);
+        !self.is_profiled.swap(true, Relaxed)
+    }
+
+    pub fn end_profile(&self) -> Option<Arc<Recorder>> {
+        self.is_profiled.store(false, Relaxed);
+        self.recorder.lock().take()
+    }
+
+    pub fn is_profiled(&self) -> bool {
+        self.is_profiled.load(Relaxed)
+    }
+
+    /// During a profile, for work on these requests.
+    pub fn trace(&self, requests: impl IntoIterator<Item = u64>) -> Option<Context> {
+        let recorder = self.is_profiled().then(|| self.recorder.lock().clone())??;
+        Some(Context(recorder, requests.into_iter().collect()))
     }
 
     pub fn snapshot(&self) -> Records {

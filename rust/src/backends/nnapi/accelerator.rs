@@ -14,7 +14,7 @@ use super::handles::{Compilation, Model};
 use super::{BACKEND, Driver, lower, sys};
 use crate::backends::driver_cache::{self, Use};
 use crate::backends::{
-    Accelerator, Allocator, Binary, Compiler, Device, Executable, Part, Performance, Refusal,
+    Accelerator, Allocator, Binary, Compiler, Device, Executable, Named, Part, Performance, Refusal,
 };
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
@@ -182,9 +182,9 @@ impl Compiler for &Nnapi {
         }
     }
 
-    fn compile(&self, parts: &[(String, Part)], _: bool) -> std::result::Result<Bytes, Refusal> {
+    fn compile(&self, parts: &[Named], _: bool) -> std::result::Result<Bytes, Refusal> {
         let mut models = Models::default();
-        for (index, (name, part)) in parts.iter().enumerate() {
+        for (index, Named { name, part, .. }) in parts.iter().enumerate() {
             let model = match part {
                 Part::Graph(graph) => {
                     lower::lower(graph, self).map_err(|it| Refusal::of_step(index, it))?

@@ -13,7 +13,7 @@ use prost::Message;
 use super::accelerator::Models;
 use super::model::{Model, Operation};
 use super::{Nnrt, casts, codes, handles, lower, sys};
-use crate::backends::{self, Part, Refusal};
+use crate::backends::{self, Named, Part, Refusal};
 use crate::error::Error;
 use crate::graph::Refusable;
 use crate::tensor::{DType, show_shape};
@@ -121,9 +121,9 @@ impl backends::Compiler for Compiler<'_> {
         is_new
     }
 
-    fn compile(&self, parts: &[(String, Part)], _: bool) -> Result<Bytes, Refusal> {
+    fn compile(&self, parts: &[Named], _: bool) -> Result<Bytes, Refusal> {
         let (mut models, mut built) = (Models::default(), HashMap::new());
-        for (index, (name, part)) in parts.iter().enumerate() {
+        for (index, Named { name, part, .. }) in parts.iter().enumerate() {
             let model = self.lower(part).map_err(|it| Refusal::of_step(index, it))?;
             let refusal = |error| Refusal { part: Some(index), step: None, error };
             if model.inputs.len().max(model.outputs.len()) > sys::MOST_OPERANDS {

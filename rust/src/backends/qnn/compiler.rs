@@ -16,7 +16,7 @@ use super::emulator::{Claim, EmulatedChip, turn};
 use super::lower::lower;
 use super::sys::{self, Handle};
 use super::{BACKEND, Driver, call, operators};
-use crate::backends::{self, Part, Refusal, stdio};
+use crate::backends::{self, Named, Part, Refusal, stdio};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Id, Node, Refusable, Value};
 use crate::log;
@@ -98,11 +98,7 @@ impl backends::Compiler for Compiler {
         self.lower(part).map(drop).map_err(|(_, reason)| reason)
     }
 
-    fn compile(
-        &self,
-        parts: &[(String, Part)],
-        share_weights: bool,
-    ) -> std::result::Result<Bytes, Refusal> {
+    fn compile(&self, parts: &[Named], share_weights: bool) -> std::result::Result<Bytes, Refusal> {
         let nobody = |error| Refusal { part: None, step: None, error };
         let sharing = sys::HtpContextConfig { option: 1, value: [1, 0] };
         let (driver, mut handle) = (self.driver, null_mut());
@@ -114,11 +110,11 @@ impl backends::Compiler for Compiler {
         .map_err(nobody)?;
         let draft = Draft(driver, handle);
         stdio::capture(BACKEND, || {
-            for (index, (name, part)) in parts.iter().enumerate() {
+            for (index, Named { name, part, steps }) in parts.iter().enumerate() {
                 let blame = |step, error| Refusal { part: Some(index), step, error };
                 let lowered = self.lower(part).map_err(|it| Refusal::of_step(index, it))?;
                 draft
-                    .add(name, &lowered)
+                    .add(name, &lowered, steps)
                     .map_err(|error| blame(culprit(&error, &lowered), error))?;
             }
             draft.serialize().map_err(nobody)
@@ -135,6 +131,13 @@ fn node_name(index: usize) -> String {
     format!("node{index}_")
 }
 
+/// A model's name for a node, which profiles show. The driver prints it, and it must not pass for
+/// a `node_name`.
+fn tamed(name: &str) -> String {
+    let tame = |it: char| if it.is_ascii_alphanumeric() || "./-".contains(it) { it } else { '_' };
+    name.chars().take(80).map(tame).collect::<String>().replace("node", "Node")
+}
+
 /// The step of the first node that the driver's complaints name.
 fn culprit(error: &Error, graph: &Graph) -> Option<usize> {
     let Error::Device(fault) = error else { return None };
@@ -144,7 +147,7 @@ fn culprit(error: &Error, graph: &Graph) -> Option<usize> {
 }
 
 impl Draft {
-    fn add(&self, name: &str, graph: &Graph) -> Result<()> {
+    fn add(&self, name: &str, graph: &Graph, steps: &[String]) -> Result<()> {
         let (api, mut handle) = (self.0.api, null_mut());
         let name = CString::new(name).expect("a graph's name is our own");
         // SAFETY: the context is live, and the name outlives the call.
@@ -184,7 +187,7 @@ impl Draft {
                 node.inputs.iter().map(&mut inner).collect::<Result<_>>()?;
             // SAFETY: the operation and all that it points to outlive the call.
             let add = |operation| unsafe { call!(api, graphAddNode(handle, operation)) };
-            let name = prefix.clone() + &node_name(index);
+            let name = prefix.clone() + &node_name(index) + &tamed(&steps[node.step]);
             with_operation(
                 (&graph.values, node),
                 &name,

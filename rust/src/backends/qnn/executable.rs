@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::binary::TensorInfo;
 use super::sys::{self, Handle};
-use super::{BACKEND, Context, call};
+use super::{BACKEND, Context, call, profile};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Fault, Result};
 use crate::tensor::{Region, Tensor, TensorRef, TensorSpec, Tensors, show_shape};
@@ -93,7 +93,7 @@ impl Executable for Graph {
         let bind = |(info, output): (_, &Tensor)| self.bind(info, output.view().bytes);
         let mut fetches: Vec<sys::Tensor> = self.outputs.iter().zip(&outputs).map(bind).collect();
         // SAFETY: every buffer has the size of its tensor, and outlives this blocking call.
-        unsafe {
+        profile::traced(driver, |profile| unsafe {
             call!(
                 driver.api,
                 graphExecute(
@@ -102,11 +102,11 @@ impl Executable for Graph {
                     feeds.len() as u32,
                     fetches.as_mut_ptr(),
                     fetches.len() as u32,
-                    null_mut(),
+                    profile,
                     null_mut()
                 )
             )
-        }
+        })
         .inspect_err(|error| driver.note_restart(error, restarts))?;
         Ok(outputs)
     }

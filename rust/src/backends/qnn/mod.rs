@@ -13,6 +13,7 @@ mod memory;
 mod names;
 mod operators;
 mod power;
+mod profile;
 mod sys;
 
 pub use accelerator::Qnn;

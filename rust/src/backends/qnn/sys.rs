@@ -105,7 +105,13 @@ pub struct Functions {
     pub logCreate: Option<unsafe extern "C" fn(LogCallback, u32, *mut Handle) -> Status>,
     _26: Slot,
     pub logFree: Option<unsafe extern "C" fn(Handle) -> Status>,
-    _28: [Slot; 7],
+    pub profileCreate: Option<unsafe extern "C" fn(Handle, u32, *mut Handle) -> Status>,
+    _29: Slot,
+    pub profileGetEvents: Option<unsafe extern "C" fn(Handle, *mut *const u64, *mut u32) -> Status>,
+    pub profileGetSubEvents: Option<unsafe extern "C" fn(u64, *mut *const u64, *mut u32) -> Status>,
+    pub profileGetEventData: Option<unsafe extern "C" fn(u64, *mut ProfileEvent) -> Status>,
+    _33: Slot,
+    pub profileFree: Option<unsafe extern "C" fn(Handle) -> Status>,
     pub memRegister:
         Option<unsafe extern "C" fn(Handle, *const MemoryDescriptor, u32, *mut Handle) -> Status>,
     pub memDeRegister: Option<unsafe extern "C" fn(*const Handle, u32) -> Status>,
@@ -455,6 +461,14 @@ pub fn data_type_of(dtype: DType, is_quantized: bool) -> u32 {
 
 pub fn is_fixed_point(data_type: u32) -> bool {
     matches!(data_type >> 8, 3 | 4)
+}
+
+#[repr(C)]
+pub struct ProfileEvent {
+    pub kind: u32,
+    pub unit: u32,
+    pub value: u64,
+    pub name: *const c_char,
 }
 
 #[cfg(test)]

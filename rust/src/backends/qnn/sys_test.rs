@@ -24,6 +24,8 @@ fn structs_match_the_headers() {
         backend_id = "backendId", core_version = "apiVersion", functions = "v2_32");
     same_layout!(abi, SystemProvider, "QnnSystemInterface_t" + 0;
         version = "systemApiVersion", functions = "v1_7");
+    same_layout!(abi, ProfileEvent, "QnnProfile_EventData_t" + 0;
+        kind = "type", unit = "unit", value = "value", name = "identifier");
     same_layout!(abi, Config, "QnnDevice_Config_t" + 0; custom = "customConfig");
     same_layout!(abi, HtpDeviceConfig, "QnnHtpDevice_CustomConfig_t" + 0; soc_model = "socModel");
     same_layout!(abi, PlatformInfo, "QnnDevice_PlatformInfo_t" + 0; body = "v1");
@@ -104,7 +106,8 @@ fn function_slots_match_the_headers() {
         deviceGetPlatformInfo, deviceFreePlatformInfo, deviceCreate, deviceFree,
         deviceGetInfrastructure, backendValidateOpConfig, contextCreate, contextGetBinarySize,
         contextGetBinary, graphCreate, graphAddNode, graphFinalize, tensorCreateGraphTensor,
-        memRegister, memDeRegister);
+        memRegister, memDeRegister, profileCreate, profileGetEvents, profileGetSubEvents,
+        profileGetEventData, profileFree);
     same_slots!(SystemFunctions, "QnnSystemInterface"; systemContextCreate,
         systemContextGetBinaryInfo, systemContextFree);
 }

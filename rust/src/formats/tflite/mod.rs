@@ -239,9 +239,16 @@ fn select_signature<'a>(root: Table<'a>, graph: Option<&str>) -> Result<Option<T
     if signatures.is_empty() && graph.is_none() {
         return Ok(None);
     }
-    let keys: Vec<String> =
-        signatures.iter().map(|table| table.text(signature::KEY)).collect::<Result<_>>()?;
-    Ok(Some(signatures[select_graph(&keys, graph, "signature")?]))
+    Ok(Some(signatures[select_graph(&signature_keys(root)?, graph, "signature")?]))
+}
+
+fn signature_keys(root: Table) -> Result<Vec<String>> {
+    root.tables(model::SIGNATURES)?.iter().map(|table| table.text(signature::KEY)).collect()
+}
+
+pub fn signatures(bytes: &[u8]) -> Result<Vec<String>> {
+    let root = Table::root(bytes)?;
+    limits::check(root, bytes.len()).and_then(|()| signature_keys(root))
 }
 
 /// Resource variables assigned after start-up, and variable tensors in other subgraphs.
