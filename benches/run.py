@@ -116,7 +116,7 @@ def http(name, model, options):
         arguments = workload.requests(), Path(folder), port, options.seconds
         measurements = {
             who: partial(serving.measure, contender, *arguments)
-            for who, contender in serving.contenders(workload, model, port).items()
+            for who, contender in serving.contenders(workload, model, Path(folder), port).items()
             if "npuasync" in who or re.search(options.peers, who)
         }
         return medians(measurements, options.rounds)

@@ -51,7 +51,7 @@ def as_protocol(inputs, is_binary=True):
     return header.encode(), 0
 
 
-def contenders(workload, model, port):
+def contenders(workload, model, folder, port):
     """For each, its command, its path and its wire format."""
     ours = [sys.executable, "-m", "npuasync", "serve", model, "--port", port]
     batched = [*ours, "--batch", 32, *(f"--pad={name}=0" for name in workload.padded)]
@@ -59,8 +59,11 @@ def contenders(workload, model, port):
         f"/v2/models/{model.stem}/infer",
         [sys.executable, Path(__file__).with_name("servers.py")],
     )
+    (folder / "lean.toml").write_text(f"[{model.stem}]\nworkers = 1\nthreads = 1")
+    lean = [*batched, "--config", folder / "lean.toml"]
     found = {
         "npuasync batched": (batched, path, as_protocol),
+        "npuasync batched, 1x1": (lean, path, as_protocol),
         "npuasync batched, JSON": (batched, path, lambda inputs: as_protocol(inputs, False)),
         "npuasync": (ours, path, as_protocol),
     }
@@ -103,7 +106,8 @@ def load(path, encode, requests, folder, port, seconds):
 
 def measure(contender, requests, folder, port, seconds):
     command, path, encode = contender
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as server:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), **quiet) as server:
         try:
             return [load(path, encode, requests, folder, port, it) for it in (1, 3 * seconds)][-1]
         finally:

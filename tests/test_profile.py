@@ -53,9 +53,7 @@ def test_each_partition_has_a_span(npu):
     with pytest.warns(npuasync.FallbackWarning):
         session = on_npu(model, npu, fallback=True)
     with session, session.profile() as profile:
-        assert_like_onnx_runtime(
-            session, model, {"x": np.eye(4, 512, dtype="f")[None].repeat(16, 0)}
-        )
+        assert_like_onnx_runtime(session, model, {"x": np.eye(16, dtype="f")[None] / 2})
     [execute], (first, second) = of_kind(profile, "execute"), of_kind(profile, "partition")
     assert (npu in first.name, "cpu" in second.name) == (True, True)
     assert (holds(execute, first), holds(execute, second)) == (True, True)

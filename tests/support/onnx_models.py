@@ -52,8 +52,8 @@ def add_one(width=4, dtype="int32"):
 def two_parts(name=None):
     """No NPU has `Det`."""
     nodes = [node("MatMul", ["x", "w"], ["a"]), node("Det", ["a"], ["y"], name=name)]
-    weights = {"w": np.float32(np.tri(512, 4) + np.eye(512, 4))}
-    return model(nodes, [value("x", [16, 4, 512])], [value("y", [16])], weights)
+    weights = {"w": np.float32(np.tri(16) + np.eye(16))}
+    return model(nodes, [value("x", [1, 16, 16])], [value("y", [1])], weights)
 
 
 def repeated_matmul(size=256):

@@ -75,6 +75,8 @@ class App:
             Route("/metrics", self._metrics),
         ]
         self._router = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
+        # Routing takes longer than a small model's run.
+        self._shortcuts = {f"/v2/models/{name}/infer": {"name": name} for name in models}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._loading:
@@ -82,7 +84,12 @@ class App:
         # With this key the router raises its errors, rather than answering in plain text.
         scope.setdefault("app", self)
         try:
-            await self._router(scope, receive, send)
+            usual = scope.get("method") == "POST" and not scope.get("root_path")
+            if usual and (found := self._shortcuts.get(scope["path"])):
+                scope["path_params"] = found
+                await self._infer(scope, receive, send)
+            else:
+                await self._router(scope, receive, send)
         except ClientDisconnect:
             self._errors[499] += 1
             await Response(status_code=499)(scope, receive, send)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import inspect
 import ipaddress
 import logging
@@ -18,10 +19,12 @@ import uvicorn
 import npuasync
 from npuasync._text import as_text, complain
 from npuasync.serve._app import App
+from npuasync.serve._connection import Connection
 from npuasync.serve._models import Model, logger
 
 _VENDORS = {"qnn": npuasync.Qnn, "nnapi": npuasync.Nnapi, "nnrt": npuasync.Nnrt}
 _BACKLOG = 2048
+_ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 def run(options: argparse.Namespace) -> None:
@@ -41,6 +44,7 @@ def run(options: argparse.Namespace) -> None:
         access_log=False,
         server_header=False,
         proxy_headers=False,
+        http=Connection,
         ws="none",
         backlog=_BACKLOG,
         timeout_graceful_shutdown=options.drain,
@@ -52,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
         socket.create_server(address, family=family, backlog=_BACKLOG) as listener,
         asyncio.Runner(loop_factory=config.get_loop_factory()) as runner,
     ):
-        # Connections inherit it. A response is written in two parts.
+        # Connections inherit it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         runner.run(_serve(app, uvicorn.Server(config), listener))
 
@@ -74,6 +78,9 @@ async def _serve(app: App, server: uvicorn.Server, listener: socket.socket) -> N
         except Exception:
             server.should_exit = True
             return True
+        # A full collection would stall all requests, and brief ones leave no cycles.
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         for name, session in sessions.items():
             print(as_text(f"{name} is ready on {session.device}"), flush=True)
         return False
