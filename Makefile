@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # One interpreter for maturin and cargo, so that neither rebuilds what the other built.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test lint format bench soak fuzz valgrind drivers develop
+.PHONY: demo test lint format bench soak fuzz valgrind cross installs operators drivers develop
 
 demo: develop $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py
@@ -48,6 +48,21 @@ valgrind: develop drivers $(VENV)/test.installed
 	PYTHONMALLOC=malloc valgrind --error-exitcode=1 --undef-value-errors=no \
 	    --suppressions=tests/valgrind.supp \
 	    $(BIN)/python -m pytest --timeout 0 tests/test_backends.py
+
+# Each needs its standard library: `rustup target add TARGET`. On OpenHarmony, one lint misfires.
+TARGETS := aarch64-linux-android aarch64-pc-windows-msvc aarch64-unknown-linux-gnu \
+    aarch64-unknown-linux-ohos
+cross: $(BIN)/python
+	cargo clippy --locked --features python $(TARGETS:%=--target %) $(CARGO_FLAGS) -- \
+	    -D warnings -A clippy::missing_const_for_thread_local
+
+# Each interpreter of PYTHONS installs a wheel, an sdist and the last commit.
+PYTHONS ?= python3.11 python3.14
+installs: $(VENV)/build.installed
+	tests/installs.sh $(PYTHONS)
+
+operators: develop drivers $(VENV)/test.installed
+	PYTHONPATH=tests $(BIN)/python -m support.operator_table
 
 drivers:
 	cargo build --locked --release -p qnn-shim -p nnapi-sim -p nnrt-sim

@@ -75,6 +75,12 @@ def test_replicas_land_on_the_device_compile_once_and_answer_as_a_session(nodes,
     serve.delete("default")
 
 
+def test_a_model_that_is_not_shipped_is_opened_on_the_node(tmp_path):
+    handle = serve.run(npuasync.ray.deployment(with_external_data(tmp_path / "all"), ship=False))
+    assert_same(handle.run.remote(X[:1]).result(), oracles.run_onnx(MLP, {"x": X[:1]}), 1e-5)
+    serve.delete("default")
+
+
 def test_what_cannot_be_placed_or_shipped_is_told():
     with pytest.warns(RuntimeWarning, match="no node has npuasync:nnapi"):
         npuasync.ray.deployment(MLP, device="nnapi")

@@ -9,7 +9,7 @@ import pytest
 
 import npuasync
 
-from support import oracles
+from support import operator_table, oracles
 from support.checks import minilm_path, python
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +21,7 @@ LAST_LINES = {
     "README.md": r"\(1, 10\)",
     "api.md": r"\[np.int64.*\]",
     "batching.md": r"\[1, (3, 100|1, 1)\]",
+    "from-onnx-runtime.md": r"\(1, 10\)",
     "memory.md": r"\(1, 10\) 0",
     "npu.md": "hit",
     "serving.md": "10",
@@ -79,6 +80,10 @@ def test_the_manual_names_everything_public():
         *npuasync.__all__,
     ]
     assert [name for name in members if name[0] != "_" and name not in manual] == []
+
+
+def test_the_operator_table_is_current(emulator, sim, nnrt_sim):
+    assert operator_table.PAGE.read_text() == operator_table.page(), "run `make operators`"
 
 
 def test_the_stubs_match_the_extension(tmp_path):

@@ -78,6 +78,17 @@ def test_a_signal_drains_what_was_accepted(sent, status):
         assert (process.wait(20), process.stderr.read()) == (status, "")
 
 
+def test_the_drain_is_bounded():
+    body = {"inputs": [{"name": "x", "shape": [1, 64], "datatype": "FP32", "data": [0] * 64}]}
+    arguments = "mlp.v2.onnx", "--batch", "32", "--max-wait", "4", "--drain", "1"
+    with started(*arguments) as (process, client):
+        waiting = client.send("/v2/models/mlp.v2/infer", body)
+        until_sync(lambda: 'npuasync_queued{model="mlp.v2"} 1' in client("/metrics")[1])
+        process.terminate()
+        assert (waiting.getresponse().status, process.wait(20)) == (500, 0)
+        waiting.close()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

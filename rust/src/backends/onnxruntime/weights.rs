@@ -33,7 +33,7 @@ mod linux {
     use std::path::{Path, PathBuf};
     use std::ptr::{null_mut, with_exposed_provenance_mut};
 
-    use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+    use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
     use crate::error::{Error, Result};
     use crate::process::PerProcess;
@@ -76,8 +76,12 @@ mod linux {
             let copy = mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)?;
             mm::madvise(copy, len, Advice::LinuxHugepage).ok();
             copy.cast::<u8>().copy_from_nonoverlapping(mapped, len);
-            let moved = mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, mapped.cast());
-            moved.map(drop).inspect_err(|_| _ = mm::munmap(copy, len))
+            // Neither `rustix` nor `libc` has `mremap` for Android.
+            const MAY_MOVE_AND_FIXED: usize = 3;
+            match libc::syscall(libc::SYS_mremap, copy, len, len, MAY_MOVE_AND_FIXED, mapped) {
+                -1 => mm::munmap(copy, len).and(Err(rustix::io::Errno::NOMEM)),
+                _ => Ok(()),
+            }
         }
     }
 }
