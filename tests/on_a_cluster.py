@@ -145,6 +145,7 @@ def test_an_axis_that_is_one_by_chance_is_kept():
     model = encoded(nodes, [value("x", [1, 3])], [value("y", [None, 2], "int64")])
     stage = Inference(ray.put(Parcel.pack(model)), {}, {})
     assert stage({"x": np.eye(3, dtype="f")})["y"].tolist() == [[[0, it]] for it in range(3)]
+    assert [len(it) for it in stage({"x": np.tri(3, dtype="f")})["y"]] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

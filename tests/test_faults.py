@@ -7,6 +7,7 @@ import warnings
 
 import anyio
 import numpy as np
+import onnx
 import pytest
 
 import npuasync
@@ -14,6 +15,7 @@ from npuasync import DeviceLostError, FallbackWarning
 
 from support import onnx_models, oracles
 from support.checks import assert_right, on_npu, row
+from support.onnx_models import node, value
 from support.shim import is_holding, until, until_sync
 
 MODEL = onnx_models.mlp((8, 4), rows=1).SerializeToString()
@@ -156,6 +158,21 @@ def test_a_precompiled_model_recovers_without_its_files(shim, add_one, tmp_path,
         shim["restarts"], shim["corner"] = 1, 0
         assert session.run_sync(row(1))["y"].tolist() == [[2] * 4]
         assert (shim["live.context"], shim["live.vote"], shim["corner"]) == (1, 1, corner)
+
+
+def test_a_precompiled_model_recovers_without_its_external_data(shim, tmp_path):
+    nodes = [node("Relu", ["x"], ["r"]), node("Det", ["r"], ["y"])]
+    path = tmp_path / "model.onnx"
+    oracles.precompile(onnx_models.model(nodes, [value("x", [2, 2])], [value("y", [])]), path)
+    model = onnx.load(path)
+    model.graph.node.append(node("Mul", ["y", "w"], ["z"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(999, dtype="f"), "w"))
+    model.graph.output.append(value("z", [999]))
+    onnx.save(model, path, save_as_external_data=True, location="data")
+    with npuasync.compile_sync(path) as session:
+        (tmp_path / "data").unlink()
+        shim["restarts"] = 1
+        assert session.run_sync(np.eye(2, dtype="f"))["z"] == pytest.approx(range(999), 1e-3)
 
 
 def test_a_stream_keeps_its_state_over_a_restart(driver):

@@ -68,3 +68,23 @@ def test_a_hundred_sessions_share_their_threads(emulator, sim, nnrt_sim, device)
     until_sync(lambda: threads() <= before + 5 * os.cpu_count())
     for session in sessions:
         session.close()
+
+
+def test_requests_that_expire_or_are_refused_leave_no_memory(tmp_path):
+    """Each has 256 KB, and the queue has room for a tenth of them."""
+    script = """
+        import contextlib, numpy as np, psutil, npuasync, sys
+        batching = npuasync.Batching(64, max_wait=60)
+        session = npuasync.compile_sync(sys.argv[1], batching=batching, max_queue=20)
+        x, levels = np.ones((1, 1 << 16), "f"), []
+        for _ in range(20):
+            futures = []
+            for _ in range(200):
+                with contextlib.suppress(npuasync.OverloadedError):
+                    futures.append(session.submit(x, timeout=0.02))
+            [future.exception() for future in futures]
+            levels.append(psutil.Process().memory_info().rss >> 20)
+        print(max(levels[10:]) - max(levels[:10]))
+    """
+    (tmp_path / "model").write_bytes(onnx_models.identity("float32", ["rows", 1 << 16]))
+    assert int(output_of(script, tmp_path / "model")) < 20

@@ -21,21 +21,8 @@ from support.checks import assert_same, row
 from support.onnx_models import encoded, node, value
 from support.serving import answer_of, request, serving
 from support.shim import until_sync
+from support.tflite_models import DTYPES
 
-DTYPES = [
-    "bool",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "float16",
-    "float32",
-    "float64",
-]
 MLP = onnx_models.mlp().SerializeToString()
 PAIR = encoded(
     [node("Add", ["a", "b"], ["sum"]), node("Sub", ["a", "b"], ["différence"])],

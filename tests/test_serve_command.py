@@ -29,7 +29,9 @@ def files(tmp_path, monkeypatch, mlp_bytes):
 @contextlib.contextmanager
 def started(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*SERVE, *arguments], **pipes) as process:
+    # A shell's background jobs inherit an ignored Ctrl-C.
+    command = ["env", "--default-signal=INT", *SERVE, *arguments]
+    with subprocess.Popen(command, **pipes) as process:
         try:
             port = re.fullmatch(r"listening on http://127.0.0.1:(\d+)\n", process.stdout.readline())
             yield process, Client(int(port[1])).until_ready()

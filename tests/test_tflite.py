@@ -58,24 +58,7 @@ def test_signatures_are_chosen_by_graph_and_name_the_tensors():
         npuasync.compile_sync(model, graph="add")
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "float32",
-        "float64",
-        "complex64",
-    ],
-)
+@pytest.mark.parametrize("dtype", [*tflite_models.DTYPES, "complex64"])
 def test_an_output_sized_at_run_time_is_written(dtype):
     b = Builder()
     inputs = [b.input("x", [6], dtype), b.input("shape", [2], "int32")]

@@ -68,14 +68,17 @@ class Inference:
             raise npuasync.InputError(f"`columns` has {sorted(unknown)}, but the model has {names}")
         self._columns = {name: columns.get(name, name) for name in names}
         axes = (session.batching and session.batching.axes) or {}
-        self._takes_columns = all(axes.get(name) == 0 for name in names)
-        # Told from the model, since a batch of rows may have sizes of 1 by chance.
-        first_axes = {1, *(it.shape[0] for it in session.inputs if it.shape)} - {None}
+        # Told from the model, since a batch of rows may have sizes of 1 by chance. If it takes
+        # one row only, a free axis of an output counts something else, such as detections.
+        firsts = {it.shape[0] for it in session.inputs if it.shape}
         self._with_row_axis = {
             it.name
             for it in session.outputs
-            if axes.get(it.name) == 0 or (it.shape and it.shape[0] in first_axes)
+            if (axes.get(it.name) == 0 and firsts != {1})
+            or (it.shape and it.shape[0] in {1, *firsts} - {None})
         }
+        has_rows = len(self._with_row_axis) == len(session.outputs)
+        self._takes_columns = has_rows and all(axes.get(name) == 0 for name in names)
         self._window = min(2 * session._core.capacity + 16, options.get("max_queue", 1024))
 
     def __call__(self, batch: Batch) -> Batch:
