@@ -179,3 +179,13 @@ async def test_bad_arguments(session):
     with pytest.raises(TypeError, match="not iterable"):
         async with session.map(3):
             pass
+
+
+async def test_it_reads_few_large_items_ahead(as_source):
+    taken, frame = itertools.count(1), row(0).repeat(2**21, 0)
+    with npuasync.compile_sync(counter(), workers=1) as session:
+        async with session.map(as_source(frame for _ in taken)) as results:
+            for _ in range(3):
+                assert first(await anext(results)) == 1
+            await anyio.sleep(0.1)
+    assert next(taken) <= 3 + 2 + 1

@@ -34,6 +34,8 @@ Enqueue: TypeAlias = Callable[[object], "Call[Outputs]"]
 # In seconds: how long a source may keep the loop, and how long leaving waits for its thread.
 _LONGEST_TURN = 0.001
 _PATIENCE = 0.1
+# Items are read beyond the least concurrency only up to so many elements, as each is a copy.
+_ELEMENTS_AHEAD = 1 << 24
 
 
 @final
@@ -48,8 +50,10 @@ class Indexed(dict[str, NDArray[Any]]):
 class Results:
     """The outputs of `Session.map`. Cancelling a wait for the next loses none."""
 
-    def __init__(self, enqueue: Enqueue, concurrency: int, ordered: bool) -> None:
-        self._enqueue, self._concurrency, self._ordered = enqueue, concurrency, ordered
+    def __init__(self, enqueue: Enqueue, concurrency: tuple[int, int], ordered: bool) -> None:
+        """`concurrency` is the least and the most."""
+        self._enqueue, self._ordered = enqueue, ordered
+        self._least, self._concurrency = concurrency
         self._bridge, self._sleep = current_bridge(), library().sleep
         self._pending: dict[int, Call[Outputs]] = {}
         self._finished: deque[int] = deque()
@@ -105,10 +109,13 @@ class Results:
 
     def _submit(self, index: int, item: object) -> "Call[Outputs]":
         try:
-            return self._enqueue(item)
+            call = self._enqueue(item)
         except Exception as error:
             error.add_note(f"in item {index} of the source")
             raise
+        if call.elements() * self._concurrency > _ELEMENTS_AHEAD:
+            self._concurrency = max(self._least, _ELEMENTS_AHEAD // call.elements())
+        return call
 
     def _admit(self, call: "Call[Outputs]") -> None:
         if self._ending is not None:
@@ -154,9 +161,11 @@ class Results:
                 self._admit(inbox.popleft())
 
         def pull() -> None:
+            yielded = 0
             for index in itertools.count():
-                if index >= self._concurrency:
+                while index - yielded >= self._concurrency and self._ending is None:
                     room.get()
+                    yielded += 1
                 if self._ending is not None or (item := next(items, items)) is items:
                     return
                 inbox.append(self._submit(index, item))
@@ -193,7 +202,7 @@ class Results:
 
 @contextlib.asynccontextmanager
 async def mapping(
-    enqueue: Enqueue, source: Source, concurrency: int, ordered: bool
+    enqueue: Enqueue, source: Source, concurrency: tuple[int, int], ordered: bool
 ) -> AsyncIterator[Results]:
     results = Results(enqueue, concurrency, ordered)
     async with (

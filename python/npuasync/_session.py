@@ -26,7 +26,7 @@ from npuasync._specs import TensorSpec, spec_from_core
 from npuasync._stats import Stats, stats_from_core
 from npuasync._stream import Stream
 
-_LEAST_CONCURRENCY = 16
+_CONCURRENCY_OF_SMALL_ITEMS = 16
 _STOPS = (CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
@@ -139,14 +139,14 @@ class Session:
         """
         if isinstance(source, Mapping):
             raise TypeError("map takes an iterable of requests, and a mapping is one request")
-        if concurrency is None:
-            concurrency = max(2 * self._core.capacity, _LEAST_CONCURRENCY)
-        check_count("concurrency", concurrency)
+        least = 2 * self._core.capacity if concurrency is None else concurrency
+        check_count("concurrency", least)
+        most = concurrency or max(least, _CONCURRENCY_OF_SMALL_ITEMS)
 
         def enqueue(item: object) -> "_core.Call[Outputs]":
             return self._enqueue(item, None, timeout, priority, True, False)
 
-        return mapping(enqueue, source, concurrency, ordered)
+        return mapping(enqueue, source, (least, most), ordered)
 
     def stream(
         self, state: Mapping[str, str] | None = None, initial: Mapping[str, object] | None = None

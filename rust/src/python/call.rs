@@ -110,6 +110,11 @@ impl Call {
         self.signal().is_settled()
     }
 
+    /// In all the inputs of a run.
+    fn elements(&self) -> usize {
+        if let Work::Run(request, _) = &self.work { request.elements } else { 0 }
+    }
+
     fn cancelled(&self) -> bool {
         matches!(&self.work, Work::Run(request, _) if request.promise.is_cancelled())
     }

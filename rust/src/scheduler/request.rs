@@ -73,7 +73,7 @@ pub struct Request {
     /// Dropped once no run needs them.
     pub(super) operands: Mutex<Operands>,
     /// In all the inputs.
-    pub(super) elements: usize,
+    pub elements: usize,
     pub(super) queue: &'static Queue,
     pub(super) lane: LaneId,
     pub(super) turn: u64,
