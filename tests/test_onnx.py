@@ -9,7 +9,7 @@ import pytest
 import npuasync
 
 from support import onnx_models, oracles
-from support.checks import assert_same
+from support.checks import assert_like_onnx_runtime, assert_same, on_npu
 from support.onnx_models import encoded, node, value
 
 X = np.random.default_rng(0).normal(size=(5, 64)).astype("f")
@@ -49,15 +49,24 @@ def test_external_data_is_found_beside_the_model(with_external_data, mlp_bytes):
         assert_same(session.run_sync(X), oracles.run_onnx(mlp_bytes, {"x": X}))
 
 
-def test_external_data_behind_the_links_of_a_model_cache(with_external_data, mlp_bytes, tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
-    blobs.mkdir()
-    snapshot.mkdir(parents=True)
+@pytest.mark.parametrize("device", ["cpu", "nnrt"])
+@pytest.mark.parametrize("shared", ["", "weights.data", "model.onnx", "model.onnx weights.data"])
+def test_external_data_behind_the_links_of_a_model_cache(
+    with_external_data, mlp_bytes, tmp_path, nnrt_sim, device, shared
+):
+    """A model's blobs may be links themselves, into a store that all models share."""
+    blobs, snapshot = tmp_path / "repo/blobs", tmp_path / "repo/snapshots/main"
+    for folder in (blobs, snapshot, tmp_path / "blobs/00", tmp_path / "blobs/01"):
+        folder.mkdir(parents=True)
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1")
     for number, name in enumerate(("model.onnx", "weights.data")):
-        (tmp_path / name).rename(blobs / str(number))
+        blob = (tmp_path / name).rename(blobs / str(number))
         (snapshot / name).symlink_to(f"../../blobs/{number}")
-    with npuasync.compile_sync(snapshot / "model.onnx") as session:
-        assert_same(session.run_sync(X), oracles.run_onnx(mlp_bytes, {"x": X}))
+        if name in shared:
+            blob.rename(tmp_path / f"blobs/0{number}/hash")
+            blob.symlink_to(f"../../blobs/0{number}/hash")
+    with on_npu(snapshot / "model.onnx", device) as session:
+        assert_like_onnx_runtime(session, mlp_bytes, {"x": X})
 
 
 def test_external_data_is_not_taken_from_the_working_directory(with_external_data, monkeypatch):

@@ -27,6 +27,8 @@ pub struct ExternalData {
 
 /// Of a file that is `held`.
 const MOST_HELD: u64 = 64 << 20;
+/// Marks the folder in which the Hugging Face cache keeps the large files of all its models.
+const SHARED_BLOBS: &str = ".huggingface-shared-blobs";
 
 impl Content {
     pub fn kind(&self) -> Result<Kind> {
@@ -68,7 +70,7 @@ impl Content {
     }
 
     /// A file that the model names. It must lie in the model's folder. If the model is a link, as
-    /// in the Hugging Face cache, it may also be a link into the folder of the model's target.
+    /// in the Hugging Face cache, it may also be a link to one of that cache's blobs.
     pub fn beside(&self, name: &str) -> Result<Stamped> {
         let refuse = |why: &str| Error::Model(format!("the model needs the file {name:?}, {why}"));
         let outside = || refuse("which lies outside the model's folder");
@@ -81,8 +83,10 @@ impl Content {
         };
         let path = folder.join(name);
         let real = path.canonicalize().map_err(|error| refuse(&format!("beside it: {error}")))?;
-        let target = model.path.canonicalize().map(|target| target.with_file_name(""));
-        match folder.canonicalize().iter().chain(&target).any(|home| real.starts_with(home)) {
+        let blobs = model.path.read_link().map(|to| folder.join(to).with_file_name(""));
+        let homes = [folder].into_iter().chain(blobs.as_deref()).flat_map(Path::canonicalize);
+        let is_shared = real.ancestors().nth(2).is_some_and(|it| it.join(SHARED_BLOBS).exists());
+        match { homes }.any(|home| real.starts_with(home)) || (blobs.is_ok() && is_shared) {
             true => Stamped::new(&path),
             false => Err(outside()),
         }
@@ -112,8 +116,8 @@ impl ExternalData {
     pub fn read<T>(&self, read: impl FnOnce(&Weights) -> Result<T>) -> Result<T> {
         let check = || self.files.iter().try_for_each(Stamped::check_unchanged);
         check()?;
-        let files = self.files.iter().flat_map(|file| file.path.canonicalize()).collect();
-        let outcome = read(&Weights { folder: self.folder.clone(), files });
+        let paths: Vec<&Path> = self.files.iter().map(|file| &*file.path).collect();
+        let outcome = read(&Weights::new(self.folder.as_deref(), &paths)?);
         check().and(outcome)
     }
 }

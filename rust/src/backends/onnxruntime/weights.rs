@@ -4,19 +4,41 @@
 //! Handing it the files in memory would copy every weight twice more, and misses those of
 //! subgraphs. Windows lets nobody overwrite a mapped file.
 
-use std::path::PathBuf;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use crate::error::Result;
+use tempfile::TempDir;
+
+use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct Weights {
-    /// Of the model.
-    pub folder: Option<PathBuf>,
+    /// Where ONNX Runtime finds the files by the model's names for them.
+    pub(super) folder: Option<PathBuf>,
     /// Without links.
-    pub files: Vec<PathBuf>,
+    files: Vec<PathBuf>,
+    _links: Option<TempDir>,
 }
 
 impl Weights {
+    /// `paths` start with the model's `folder`, and may be read wherever they lead.
+    pub fn new(folder: Option<&Path>, paths: &[&Path]) -> Result<Self> {
+        let Some(folder) = folder else { return Ok(Self::default()) };
+        let found = || {
+            let files = paths.iter().map(fs::canonicalize).collect::<io::Result<Vec<_>>>()?;
+            let home = folder.canonicalize()?;
+            let leads_out = !files.iter().all(|file| file.starts_with(&home));
+            let links = leads_out.then(|| link_up(folder, paths, &files)).transpose()?;
+            let folder = Some(links.as_ref().map_or(folder, TempDir::path).into());
+            Ok(Self { folder, files, _links: links })
+        };
+        found().map_err(|error| Error::file(folder, &error))
+    }
+
     /// Calls `load`, whose result then depends on the files no longer.
     pub(super) fn detach<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
         #[cfg(any(target_os = "linux", target_os = "android"))]
@@ -25,6 +47,23 @@ impl Weights {
         }
         load()
     }
+}
+
+/// ONNX Runtime follows links only to below where the model links to, and it takes the model to be
+/// `virtual_model.onnx` in the folder that it is given.
+fn link_up(folder: &Path, paths: &[&Path], files: &[PathBuf]) -> io::Result<TempDir> {
+    let links = tempfile::tempdir()?;
+    for (path, file) in paths.iter().zip(files) {
+        let link = links.path().join(path.strip_prefix(folder).map_err(io::Error::other)?);
+        if !link.exists() {
+            link.parent().map(fs::create_dir_all).transpose()?;
+            symlink(file, link)?;
+        }
+    }
+    let holds_all = |parent: &Path| files.iter().all(|file| file.starts_with(parent));
+    let neighbour = files[0].ancestors().find(|it| it.parent().is_some_and(holds_all));
+    symlink(neighbour.unwrap_or(&files[0]), links.path().join("virtual_model.onnx"))?;
+    Ok(links)
 }
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
