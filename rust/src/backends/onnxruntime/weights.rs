@@ -20,6 +20,7 @@ pub struct Weights {
     /// Where ONNX Runtime finds the files by the model's names for them.
     pub(super) folder: Option<PathBuf>,
     /// Without links.
+    #[cfg_attr(not(any(target_os = "linux", target_os = "android")), expect(dead_code))]
     files: Vec<PathBuf>,
     _links: Option<TempDir>,
 }
