@@ -22,7 +22,7 @@ pub fn convert(from: TensorRef, dtype: DType, to: &mut Memory) {
 pub fn output(from: TensorRef, dtype: DType, index: usize, load: Load) -> Result<Tensor> {
     let len = byte_len(dtype, from.shape)?;
     let given = load.buffer_for(index, dtype, len).map(|it| Memory::within(it.region.clone()));
-    let mut memory = given.map_or_else(|| Memory::allocate(len), Ok)?;
+    let mut memory = given.map_or_else(|| Memory::for_request(len), Ok)?;
     convert(from, dtype, &mut memory);
     Tensor::new(dtype, from.shape, memory)
 }

@@ -144,6 +144,10 @@ impl Status {
         self.state.lock().placement.clone()
     }
 
+    pub fn is_split(&self) -> bool {
+        self.state.lock().placement.partitions.len() > 1
+    }
+
     pub fn cache(&self) -> CacheState {
         self.state.lock().cache
     }

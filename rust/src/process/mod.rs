@@ -14,15 +14,6 @@ pub fn cores() -> usize {
     *CORES.get().get_or_init(|| std::thread::available_parallelism().map_or(1, NonZero::get))
 }
 
-/// glibc keeps what each of its arenas has freed, and compiles come to use all arenas in turn.
-pub fn return_free_memory() {
-    // SAFETY: it has no preconditions.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 /// A static that starts afresh in a forked child, where the parent's may be locked for ever.
 pub struct PerProcess<T> {
     value: OnceLock<T>,

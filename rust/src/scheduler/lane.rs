@@ -9,8 +9,8 @@ use super::{Inputs, Operands, Promise, Request, Stats, background, timer};
 use crate::backends::{Allocator, Variables};
 use crate::error::{Error, Result};
 use crate::plan::{Batcher, CPU, Fit, Plan, Signature, Status};
-use crate::process::{cores, generation, return_free_memory};
-use crate::tensor::Region;
+use crate::process::{cores, generation};
+use crate::tensor::{Region, return_free_memory};
 
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
@@ -92,7 +92,7 @@ impl Lane {
         let (batcher, may_have_variables) = (plan.batcher.clone(), plan.may_have_variables());
         let allocator = plan.allocator;
         let loaded = Arc::new(Loaded { plan: Some(plan), freed: freed.clone() });
-        let (model, id) = (Arc::downgrade(&loaded), queue.open(loaded, workers, limits.max_queue));
+        let (model, id) = (Arc::downgrade(&loaded), queue.open(loaded, workers, limits));
         Self {
             accepted: batcher.as_ref().map_or_else(|| signature.clone(), |it| it.signature()),
             signature,

@@ -2,6 +2,7 @@
 //!
 //! Each device has one queue and one set of workers. A session is a lane in that queue.
 
+mod arrivals;
 pub mod background;
 mod burst;
 mod claims;

@@ -35,6 +35,7 @@ impl Queue {
     /// Those that wait for other shapes are parked again, and so start the next compile.
     fn unpark(&'static self, id: LaneId, compiled: &Shapes, outcome: Result<()>) {
         let mut state = self.state.lock();
+        self.fit_workers(&mut state, id);
         let failed = self.update(&mut state, id, |lane| {
             lane.is_compiling = false;
             let parked = std::mem::take(&mut lane.parked).into_iter();

@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::sync::Mutex;
 
 use super::Request;
-use super::lane::{Loaded, Overflow};
+use super::arrivals::Arrivals;
+use super::lane::{Limits, Loaded, Overflow};
 use super::line::{Line, Piece, Pieces};
 use super::pace::{Pace, Run};
 use super::request::Admission;
@@ -17,7 +18,7 @@ use super::worker::Crew;
 use crate::backends::Load;
 use crate::error::{Error, Result};
 use crate::plan::Shapes;
-use crate::process::PerProcess;
+use crate::process::{PerProcess, cores};
 
 /// So many batches or short runs may be alone before the load counts as gone.
 const LULL: u8 = 8;
@@ -75,9 +76,10 @@ pub(super) struct LaneState {
     max_wait: Duration,
     standing: Option<Standing>,
     workers: usize,
-    max_queue: usize,
+    limits: Limits,
     closing: bool,
     pace: Pace,
+    arrivals: Arrivals,
 }
 
 static QUEUES: PerProcess<Mutex<BTreeMap<&'static str, &'static Queue>>> = PerProcess::new();
@@ -112,9 +114,8 @@ impl LaneState {
         let ripe_at = may_wait.then(|| {
             let (waited, lead) =
                 (request.submitted + self.max_wait, 2 * self.pace.lead(request.elements));
-            let last_chance = |deadline: std::time::Instant| {
-                deadline.checked_sub(lead).unwrap_or(request.submitted)
-            };
+            let last_chance =
+                |deadline: Instant| deadline.checked_sub(lead).unwrap_or(request.submitted);
             request.deadline.map_or(waited, |deadline| last_chance(deadline).min(waited))
         });
         Admission { expected: self.pace.expect(request.elements), ripe_at }
@@ -133,7 +134,7 @@ impl Queue {
         QUEUES.get().lock().entry(device).or_insert_with(create)
     }
 
-    pub(super) fn open(&self, model: Arc<Loaded>, workers: usize, max_queue: usize) -> LaneId {
+    pub(super) fn open(&self, model: Arc<Loaded>, workers: usize, limits: Limits) -> LaneId {
         let mut state = self.state.lock();
         let id = state.number();
         let lane = LaneState {
@@ -147,13 +148,24 @@ impl Queue {
             running: (0, 0),
             standing: None,
             workers,
-            max_queue,
+            limits,
             closing: false,
             pace: Pace::default(),
+            arrivals: Arrivals::default(),
         };
         state.lanes.insert(id, lane);
-        self.resize_crew(&mut state);
+        self.fit_workers(&mut state, id);
         id
+    }
+
+    /// With two workers, one request of a split model has the CPU while another has the device.
+    pub(super) fn fit_workers(&self, state: &mut State, id: LaneId) {
+        self.update(state, id, |lane| {
+            if lane.limits.workers.is_none() && lane.model.plan().status.is_split() {
+                lane.workers = lane.workers.max(cores().min(2));
+            }
+        });
+        self.resize_crew(state);
     }
 
     pub fn admit(&'static self, request: &Arc<Request>, overflow: Overflow) -> Result<()> {
@@ -162,10 +174,13 @@ impl Queue {
         let holds = can_share && self.hold(&mut state, request.lane);
         let admit = |lane: &mut LaneState| {
             lane.is_held |= holds;
+            if can_share {
+                lane.arrivals.record(request.submitted);
+            }
             if lane.closing {
                 return Err(CLOSED);
-            } else if overflow == Overflow::Reject && lane.waiting() >= lane.max_queue {
-                return Err(Error::Overloaded { limit: lane.max_queue });
+            } else if overflow == Overflow::Reject && lane.waiting() >= lane.limits.max_queue {
+                return Err(Error::Overloaded { limit: lane.limits.max_queue });
             }
             let is_ripe =
                 request.admission.get_or_init(|| lane.admission(request)).ripe_at.is_none();
@@ -225,19 +240,13 @@ impl Queue {
         let (_, id) = (!state.stopped).then(|| state.ready.pop_first()).flatten()?;
         let (expected, pieces, model) = self.update(state, id, |lane| {
             let pieces = lane.line.take(lane.model.plan().batcher.as_deref(), &lane.pace);
+            lane.arrivals.were_batched = pieces.len() > 1;
             // It goes behind the other lanes of its priority.
             (lane.standing, lane.running) =
                 (None, (lane.running.0 + 1, lane.running.1 + pieces.len()));
             (lane.pace.expect(pieces.iter().map(Piece::elements).sum()), pieces, lane.model.clone())
         })?;
-        let has_company = state.crew.running > 0 || !state.ready.is_empty();
-        // Between batches or short runs, their callers need the core that seems free.
-        state.lone_tasks = if has_company { 0 } else { state.lone_tasks.saturating_add(1) };
-        let crowded = match (pieces.len() > 1, expected < SHORT) {
-            (true, true) => true,
-            (false, false) => has_company,
-            _ => state.lone_tasks <= LULL,
-        };
+        let crowded = state.note_crowding(id, pieces.len() > 1, expected < SHORT);
         let load =
             Load { crowded, expected, submitted: Some(pieces[0].request.submitted), ..Load::ALONE };
         Some(Task {
@@ -293,9 +302,37 @@ impl Queue {
 impl State {
     /// How many batches wait in the next lane, and how long each should take.
     pub(super) fn backlog(&self) -> Option<(usize, Duration)> {
-        let lane = &self.lanes[&self.ready.first()?.1];
+        let lane = self.next_lane()?;
         let newest = lane.line.last()?.elements();
         Some((lane.line.rows.div_ceil(lane.capacity), lane.pace.expect(newest)))
+    }
+
+    /// Whether the next lane's few rows had better wait for its short batch to end. Small batches
+    /// cost far more for each row, on a core that busy callers need.
+    pub(super) fn is_filling(&self) -> bool {
+        self.next_lane().is_some_and(|lane| {
+            let is_behind_a_run = lane.running.0 > 0 && self.crew.running_time < SHORT;
+            is_behind_a_run && lane.arrivals.are_spaced && lane.line.rows < lane.capacity / 2
+        })
+    }
+
+    /// By when the next batch would grow, if it is growing right now.
+    pub(super) fn next_arrival(&self) -> Option<Instant> {
+        self.next_lane().filter(|lane| lane.line.rows < lane.capacity)?.arrivals.next_due()
+    }
+
+    fn next_lane(&self) -> Option<&LaneState> {
+        self.ready.first().map(|(_, id)| &self.lanes[id])
+    }
+
+    /// Tells whether the task that was just taken should keep to one core.
+    fn note_crowding(&mut self, id: LaneId, is_batch: bool, is_short: bool) -> bool {
+        let has_company = self.crew.running > 0 || !self.ready.is_empty();
+        let has_busy_callers = is_batch && is_short && self.lanes[&id].arrivals.are_spaced;
+        self.lone_tasks =
+            if has_company || has_busy_callers { 0 } else { self.lone_tasks.saturating_add(1) };
+        // Between batches or short runs, their callers need the core that seems free.
+        if is_batch || is_short { self.lone_tasks <= LULL } else { has_company }
     }
 
     fn number(&mut self) -> u64 {

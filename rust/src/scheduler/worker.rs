@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::sync::MutexGuard;
 
@@ -31,7 +31,7 @@ pub struct Crew {
     pub threads: usize,
     pub running: usize,
     /// The expected run times of the running tasks, summed.
-    running_time: Duration,
+    pub running_time: Duration,
     /// Counts the tasks ever started, so that a dozing worker can see progress.
     started: u64,
     searching: usize,
@@ -95,8 +95,11 @@ impl Queue {
             let crew = &mut state.crew;
             (crew.running, crew.searching) = (crew.running - 1, crew.searching + 1);
             crew.running_time -= load.expected;
-            let leaves_a_core = crew.running + crew.searching < cores();
-            let taken = self.start_task(state).ok();
+            // After a batch on all cores, the engine's threads spin and its callers need the rest.
+            let leaves_a_core =
+                crew.running + crew.searching < cores() && (load.crowded || count == 1);
+            let taken =
+                Some(state).filter(|it| !it.is_filling()).and_then(|it| self.start_task(it).ok());
 
             Request::end_all(ended);
             let last_model = (taken.is_none()).then(|| Arc::downgrade(&model));
@@ -130,6 +133,20 @@ impl Queue {
         Ok(task)
     }
 
+    fn let_batch_grow(
+        &'static self,
+        mut state: MutexGuard<'static, State>,
+    ) -> MutexGuard<'static, State> {
+        while let Some(due) = state.next_arrival() {
+            drop(state);
+            while Instant::now() < due {
+                std::hint::spin_loop();
+            }
+            state = self.state.lock();
+        }
+        state
+    }
+
     /// Waits for a task. `None` dismisses the worker.
     fn search(&'static self, mut last_model: Weak<Loaded>) -> Option<Task> {
         let mut state = self.state.lock();
@@ -140,7 +157,7 @@ impl Queue {
                 self.release(&mut state);
             }
             if !progressed || needs_help(&state) {
-                state = match self.start_task(state) {
+                state = match self.start_task(self.let_batch_grow(state)) {
                     Ok(task) => return Some(task),
                     Err(state) => state,
                 };
@@ -181,5 +198,6 @@ fn needs_help(state: &State) -> bool {
     let (count, each) = state.backlog().unwrap_or_default();
     let waiting =
         each.saturating_sub(CALLERS_PACE).saturating_mul(count.try_into().unwrap_or(u32::MAX));
-    state.crew.running_time.saturating_add(waiting) >= WORTH_A_WORKER * state.crew.running as u32
+    let work = state.crew.running_time.saturating_add(waiting);
+    work >= WORTH_A_WORKER * state.crew.running as u32 && !state.is_filling()
 }

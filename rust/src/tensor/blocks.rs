@@ -9,7 +9,7 @@ pub type Corner = Option<(usize, usize)>;
 impl Tensor {
     /// For the caller to fill.
     pub fn blank(dtype: DType, shape: &[usize]) -> Result<Self> {
-        Self::new(dtype, shape, Memory::allocate(byte_len(dtype, shape)?)?)
+        Self::new(dtype, shape, Memory::for_request(byte_len(dtype, shape)?)?)
     }
 
     /// `element` is the bytes of one.

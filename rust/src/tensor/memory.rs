@@ -1,11 +1,11 @@
 //! Host memory that any backend can use as it is.
 
-use std::alloc::{Layout, alloc, dealloc};
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::Region;
+use super::heap::Block;
 use crate::error::{Error, Result};
 
 /// LiteRT refuses addresses that are less aligned.
@@ -15,8 +15,6 @@ pub const SLACK: usize = 64;
 /// Small blocks all have this size, so that a thread reuses an input's for an output and the other
 /// way round. Otherwise each goes back to the other thread's heap, through cold cache lines.
 const SMALLEST_BLOCK: usize = 1024;
-#[cfg(target_os = "linux")]
-const HUGE_PAGE: usize = 2 << 20;
 
 thread_local! {
     static COPIED: Cell<u64> = const { Cell::new(0) };
@@ -38,8 +36,14 @@ pub struct Memory {
 }
 
 enum Owner {
-    Heap(NonNull<u8>, Layout),
-    Foreign { _handle: Box<dyn Send + Sync> },
+    Heap {
+        _block: Block,
+    },
+    /// Taken only on drop.
+    Reusable(Option<Block>),
+    Foreign {
+        _handle: Box<dyn Send + Sync>,
+    },
     Region(Arc<Region>),
 }
 
@@ -51,28 +55,25 @@ unsafe impl Sync for Memory {}
 impl Memory {
     /// Aligned memory with slack behind it, for the caller or a driver to fill.
     pub fn allocate(len: usize) -> Result<Self> {
-        let exhausted = || Error::OutOfMemory { bytes: len };
+        Self::in_block(len, Block::new, |block| Owner::Heap { _block: block })
+    }
+
+    /// The same, where the next request will probably need as much.
+    pub fn for_request(len: usize) -> Result<Self> {
+        Self::in_block(len, Block::reuse, |block| Owner::Reusable(Some(block)))
+    }
+
+    fn in_block(
+        len: usize,
+        obtain: impl FnOnce(usize) -> Option<Block>,
+        own: impl FnOnce(Block) -> Owner,
+    ) -> Result<Self> {
         // Aligning by hand keeps small blocks on malloc's per-thread path, which memalign skips.
         let size = len.saturating_add(ALIGNMENT + SLACK).max(SMALLEST_BLOCK);
-        let layout = Layout::array::<u8>(size).map_err(|_| exhausted())?;
-        // SAFETY: the layout is not empty.
-        let block = NonNull::new(unsafe { alloc(layout) }).ok_or_else(exhausted)?;
+        let block = obtain(size).ok_or(Error::OutOfMemory { bytes: len })?;
         // SAFETY: the offset is below `ALIGNMENT`, for which the block has room.
-        let start = unsafe { block.add(block.align_offset(ALIGNMENT)) };
-        #[cfg(target_os = "linux")]
-        if len >= 2 * HUGE_PAGE {
-            // Faulting in small pages takes several times as long as filling them.
-            let skipped = start.align_offset(HUGE_PAGE);
-            // SAFETY: the range lies in the block, and this advice changes no content.
-            unsafe {
-                libc::madvise(
-                    start.add(skipped).as_ptr().cast(),
-                    len - skipped,
-                    libc::MADV_HUGEPAGE,
-                )
-            };
-        }
-        Ok(Self { start, len, owner: Owner::Heap(block, layout) })
+        let start = unsafe { block.start.add(block.start.align_offset(ALIGNMENT)) };
+        Ok(Self { start, len, owner: own(block) })
     }
 
     /// # Safety
@@ -126,9 +127,8 @@ impl AsRef<[u8]> for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Owner::Heap(block, layout) = self.owner {
-            // SAFETY: the block came from `alloc` with this layout.
-            unsafe { dealloc(block.as_ptr(), layout) }
+        if let Owner::Reusable(block) = &mut self.owner {
+            block.take().into_iter().for_each(Block::spare);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod dtype;
+mod heap;
 #[cfg_attr(not(any(target_os = "linux", target_os = "android")), path = "no_mapping.rs")]
 mod mapping;
 mod memory;
@@ -12,6 +13,7 @@ mod strided;
 
 pub use blocks::Corner;
 pub use dtype::{DType, Kind};
+pub use heap::return_free_memory;
 pub use memory::{ALIGNMENT, Memory, SLACK, bytes_copied, note_copy};
 pub use numbers::encode;
 pub use region::{Backing, Buffer, Region, Registry};
@@ -87,7 +89,7 @@ impl Tensor {
 
 impl TensorRef<'_> {
     pub fn to_tensor(self) -> Result<Tensor> {
-        let mut memory = Memory::allocate(self.bytes.len())?;
+        let mut memory = Memory::for_request(self.bytes.len())?;
         memory.write(0, self.bytes);
         Tensor::new(self.dtype, self.shape, memory)
     }

@@ -6,6 +6,9 @@ use smallvec::SmallVec;
 use super::{DType, Kind, Memory, Shape, Tensor, TensorRef, byte_len, note_copy};
 use crate::error::{Error, Result};
 
+const STRIP_BYTES: usize = 16 << 10;
+const NARROWEST_STRIP: usize = 64;
+
 /// Elements with any strides, alignment and byte order.
 pub struct Strided {
     start: *const u8,
@@ -80,7 +83,7 @@ impl Strided {
         if let Some(packed) = self.as_packed(dtype) {
             return packed.to_tensor();
         }
-        let mut memory = Memory::allocate(byte_len(dtype, &self.shape)?)?;
+        let mut memory = Memory::for_request(byte_len(dtype, &self.shape)?)?;
         note_copy(memory.len());
         let axes = self.merged_axes();
         let (columns, rows, outer) = (axes[0], axes[1], &axes[2..]);
@@ -135,10 +138,10 @@ unsafe fn map_plane<S: Copy, T: Default>(
     convert: impl Fn(S) -> Option<T>,
 ) -> bool {
     let Plane { source, rows, columns, swapped, target } = *plane;
-    let walk = |Axis { count, stride }, swapped: bool| {
+    let walk = |first: usize, Axis { count, stride }, swapped: bool| {
         let mut all_fit = true;
         for row in 0..rows.count {
-            for column in 0..count {
+            for column in first..first + count {
                 let offset = row as isize * rows.stride + column as isize * stride;
                 // SAFETY: an element of the source, by the contract above.
                 let value = unsafe { source.offset(offset).cast::<S>().read_unaligned() };
@@ -146,21 +149,34 @@ unsafe fn map_plane<S: Copy, T: Default>(
                 all_fit &= value.is_some();
                 // SAFETY: its place in the target, which is aligned.
                 unsafe {
-                    target.cast::<T>().add(row * count + column).write(value.unwrap_or_default())
+                    let place = target.cast::<T>().add(row * columns.count + column);
+                    place.write(value.unwrap_or_default())
                 };
             }
         }
         all_fit
     };
-    // Constant arguments let the compiler vectorize dense rows, and unroll a pixel's channels.
+    // Constant arguments let the compiler vectorize rows, and unroll a pixel's channels.
     let dense = size_of::<S>() as isize;
-    match columns {
-        Axis { count: 3, stride } if !swapped => walk(Axis { count: 3, stride }, false),
+    let walk_from = |first, columns| match columns {
+        Axis { count: 3, stride } if !swapped => walk(first, Axis { count: 3, stride }, false),
         Axis { count, stride } if !swapped && stride == dense => {
-            walk(Axis { count, stride: dense }, false)
+            walk(first, Axis { count, stride: dense }, false)
         }
-        _ => walk(columns, swapped),
-    }
+        Axis { count, stride } if !swapped && stride == 3 * dense => {
+            walk(first, Axis { count, stride: 3 * dense }, false)
+        }
+        _ => walk(first, columns, swapped),
+    };
+    // In a transposed array each row reads the same cache lines as the last, so it goes in strips.
+    let is_transposed = rows.count > 1 && rows.stride.abs() < columns.stride.abs();
+    let width = match is_transposed {
+        true => (STRIP_BYTES / columns.stride.unsigned_abs()).max(NARROWEST_STRIP),
+        false => columns.count.max(1),
+    };
+    let strip =
+        |first| walk_from(first, Axis { count: width.min(columns.count - first), ..columns });
+    (0..columns.count).step_by(width).all(strip)
 }
 
 fn kernel(source: DType, target: DType) -> Kernel {

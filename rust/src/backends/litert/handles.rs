@@ -176,7 +176,7 @@ impl CompiledModel {
     }
 
     pub fn buffer(&self, dtype: DType, layout: Layout, len: usize) -> Result<Buffer> {
-        self.buffer_over(dtype, layout, Memory::allocate(len.max(1))?)
+        self.buffer_over(dtype, layout, Memory::for_request(len.max(1))?)
     }
 
     /// `None` for a region that LiteRT cannot use in place.
