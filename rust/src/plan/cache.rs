@@ -38,11 +38,12 @@ pub enum CacheState {
 }
 
 #[derive(Message)]
-struct Entry {
+#[prost(skip_debug)]
+struct Entry<T: Message + Default> {
     #[prost(string, tag = "1")]
     key: String,
-    #[prost(bytes = "bytes", tag = "2")]
-    content: Bytes,
+    #[prost(message, required, tag = "2")]
+    value: T,
 }
 
 /// Its path, its bytes, and when it was last used.
@@ -119,14 +120,14 @@ impl Cache {
         }
         let state = if path.exists() { CacheState::Rebuilt } else { CacheState::Miss };
         let Made { value, is_lasting } = make()?;
-        if is_lasting && value.encoded_len() as u64 <= self.limit {
-            let entry = Entry { key: key.into(), content: value.encode_to_vec().into() };
+        let entry = Entry { key: key.into(), value };
+        if is_lasting && entry.value.encoded_len() as u64 <= self.limit {
             match write_atomically(&path, &seal(CACHE_ENTRY, &entry), true) {
                 Ok(()) => self.evict(&path),
                 Err(error) => log::write("cache", Level::Warning, &format!("not written: {error}")),
             }
         }
-        Ok((value, state))
+        Ok((entry.value, state))
     }
 
     /// Stores what `make` gives, of about `len` bytes, unless that is done. It is not read.
@@ -220,8 +221,8 @@ fn open(path: &Path) -> Option<File> {
 fn decode<T: Message + Default>(mut file: &File, key: &str) -> Option<T> {
     let mut bytes = Vec::new();
     file.rewind().and_then(|()| file.read_to_end(&mut bytes)).ok()?;
-    let entry: Entry = unseal(CACHE_ENTRY, &bytes.into()).ok()?;
-    T::decode(entry.content).ok().filter(|_| entry.key == key)
+    let entry: Entry<T> = unseal(CACHE_ENTRY, &bytes.into()).ok()?;
+    (entry.key == key).then_some(entry.value)
 }
 
 /// A binary is code, so one that another user could have written is not run.

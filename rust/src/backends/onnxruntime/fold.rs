@@ -4,10 +4,10 @@ use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 
 use bytes::Bytes;
-use ort_sys::{OrtCompileApi, OrtModelCompilationOptions, OrtStatusPtr};
+use ort_sys::{OrtAllocator, OrtCompileApi, OrtModelCompilationOptions, OrtStatusPtr};
 
 use super::handles::{Owned, Session, call};
-use super::{Engine, Weights};
+use super::{Api, Engine, Weights};
 use crate::backends::library::c_slice;
 use crate::error::Result;
 use crate::formats::onnx::Model;
@@ -31,6 +31,31 @@ struct CompileApi {
     _flags_and_binary_information: [usize; 2],
     SetGraphOptimizationLevel:
         unsafe extern "system" fn(*mut OrtModelCompilationOptions, u32) -> OrtStatusPtr,
+}
+
+/// Bytes from the engine's default allocator.
+struct Allocated {
+    api: Api,
+    allocator: *mut OrtAllocator,
+    start: *mut c_void,
+    len: usize,
+}
+
+// SAFETY: the allocator lasts as long as the process, and serves any thread.
+unsafe impl Send for Allocated {}
+
+impl AsRef<[u8]> for Allocated {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: they are freed only on drop.
+        unsafe { c_slice(self.start.cast(), self.len) }
+    }
+}
+
+impl Drop for Allocated {
+    fn drop(&mut self) {
+        // SAFETY: they came from this allocator.
+        unsafe { call!(self.api, AllocatorFree(self.allocator, self.start)) }.ok();
+    }
 }
 
 impl Engine {
@@ -62,8 +87,7 @@ impl Engine {
         let options = Session::options(self, Some(1), weights)?;
         let unwanted = CString::new(UNWANTED_REWRITES).expect("no NUL");
         let (mut start, mut len): (*mut c_void, usize) = (null_mut(), 0);
-        // SAFETY: the handles are live, and all pointers outlive `CompileModel`. Its output is
-        // copied before it goes back to the allocator.
+        // SAFETY: the handles are live, and all pointers outlive `CompileModel`.
         log::asking(|| unsafe {
             let key = c"optimization.disable_specified_optimizers";
             call!(api, AddSessionConfigEntry(options.raw(), key.as_ptr(), unwanted.as_ptr()))?;
@@ -88,8 +112,7 @@ impl Engine {
             ))?;
             check(set_level(job, level))?;
             check((table.CompileModel)(env, job))?;
-            let rewritten = Bytes::copy_from_slice(c_slice(start.cast(), len));
-            call!(api, AllocatorFree(allocator, start)).map(|()| rewritten)
+            Ok(Bytes::from_owner(Allocated { api, allocator, start, len }))
         })
     }
 }
