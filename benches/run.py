@@ -17,13 +17,16 @@ import npu
 import scale
 import scheduling
 import serving
+import starts
 from peers import CORES, batchers, contenders
 from support import cluster
+from support.shim import SIMULATORS
 from workloads import WORKLOADS
 
 PARTS = (
     "speed",
     "footprint",
+    "start",
     "interfaces",
     "npu",
     "batching",
@@ -129,17 +132,31 @@ def footprint(name, model, options):
     return medians(sides, options.rounds)
 
 
+def start(name, model, options):
+    with tempfile.TemporaryDirectory() as folder:
+        commands = starts.contenders(WORKLOADS[name], model, Path(folder))
+        sides = {who: partial(starts.timed, Path(folder), *it) for who, it in commands.items()}
+        return medians(sides, 3 * options.rounds)
+
+
 def compiling(name, options):
     with tempfile.TemporaryDirectory() as folder:
         sides = npu.prepare(name, Path(folder))
         measure = partial(in_new_process, "npu.py", folder)
 
-        def starts(side):
+        def cold_and_warm(side):
             return measure(side, "cold") | measure(side, "warm")
 
-        rows = medians({side: partial(starts, side) for side in sides}, options.rounds)
+        rows = medians({side: partial(cold_and_warm, side) for side in sides}, options.rounds)
         runs = npu.run_in_turns(Path(folder), sides)
         return {side: rows[side] | runs[side] | measure(side, "count") for side in sides}
+
+
+def applies(part, name):
+    engine = WORKLOADS[name].engine
+    # A simulator's memory says nothing of a driver's.
+    special = {speed: True, footprint: engine not in SIMULATORS, start: engine in starts.PROGRAMS}
+    return special.get(part, name in BATCHED)
 
 
 def show(title, rows):
@@ -158,11 +175,11 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
     parser.add_argument("--peers", default="", help="only those whose names match this")
     parser.add_argument("--plots", type=Path, default=Path("docs"), help="where plots go")
-    parser.add_argument("--models", default="", help="for the npu part, only those with this")
+    parser.add_argument("--cases", default="", help="of interfaces or npu, only those that match")
     options = parser.parse_args()
     parts = [
         part
-        for part in (speed, footprint, batching, load, http)
+        for part in (speed, footprint, start, batching, load, http)
         if options.only in (None, part.__name__)
     ]
     for name in options.workloads if parts else ():
@@ -172,14 +189,12 @@ def main():
                 print(f"\n{name}: skipped, as {model} is absent")
                 continue
             for part in parts:
-                # A simulator's memory says nothing of a driver's.
-                is_moot = part is footprint and WORKLOADS[name].engine in ("nnapi", "nnrt")
                 if part is http and name in BATCHED and not shutil.which("wrk"):
                     print(f"\n{name} over HTTP: skipped, as wrk is absent")
-                elif not is_moot and (name in BATCHED or part in (speed, footprint)):
+                elif applies(part, name):
                     show(name, part(name, model, options))
     if options.only in (None, "interfaces"):
-        for case, rows in interfaces.compare():
+        for case, rows in interfaces.compare(options.cases):
             show(case, rows)
     if options.only in (None, "scheduling"):
         for title, rows in scheduling.measure():
@@ -204,7 +219,7 @@ def main():
             for title, rows in json.loads(done.stdout.splitlines()[-1]).items():
                 show(title, rows)
     if options.only in (None, "npu"):
-        for name in filter(lambda name: options.models in name, npu.MODELS):
+        for name in filter(lambda name: re.search(options.cases, name), npu.MODELS):
             show(name, compiling(name, options))
 
 

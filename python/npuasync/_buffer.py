@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from npuasync import _core
-from npuasync._bridges import current_bridge
 from npuasync._errors import InputError
+from npuasync._loops.bridge import current_bridge
 from npuasync._options import check_count
 
 if TYPE_CHECKING:

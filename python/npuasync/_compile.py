@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from npuasync import _core
-from npuasync._bridges import current_bridge
 from npuasync._errors import ModelError
 from npuasync._libraries import prepare_libraries
-from npuasync._nnapi_model import NnapiModel
+from npuasync._loops.bridge import current_bridge
+from npuasync._loops.tasks import in_thread
 from npuasync._options import (
     Batching,
     Overflow,
@@ -22,8 +22,8 @@ from npuasync._options import (
     Vendor,
     absolute,
 )
+from npuasync._pytorch.model import NnapiModel
 from npuasync._session import Session
-from npuasync._tasks import in_thread
 
 Model: TypeAlias = StrPath | bytes | bytearray | memoryview | NnapiModel
 
@@ -41,7 +41,7 @@ def model_source(model: Model) -> bytes | Path | NnapiModel:
 def _unpacked(source: bytes | Path | NnapiModel, refusal: ModelError) -> NnapiModel:
     """What the core refuses may be a PyTorch archive."""
     # Imported late, as zipfile would add to the start of every program.
-    from npuasync._archive import read_archive
+    from npuasync._pytorch.archive import read_archive
 
     if isinstance(source, NnapiModel) or (model := read_archive(source)) is None:
         raise refusal

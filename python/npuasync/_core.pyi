@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
 from npuasync._libraries import Libraries
-from npuasync._nnapi_model import NnapiModel
 from npuasync._options import Cache, Settings
+from npuasync._pytorch.model import NnapiModel
 
 __all__ = [
     "Buffer",

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from npuasync import _core
-from npuasync._bridges import current_bridge
 from npuasync._libraries import prepare_libraries
+from npuasync._loops.bridge import current_bridge
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,5 @@
 """The exceptions and warnings. Each calls for a different reaction."""
 
-import asyncio
-import concurrent.futures
 import sys
 import warnings
 from collections.abc import Sequence
@@ -92,7 +90,3 @@ def warn(text: str, is_fallback: bool) -> None:
     while frame and frame.f_globals.get("__package__") == __package__:
         frame, level = frame.f_back, level + 1
     warnings.warn(text, FallbackWarning if is_fallback else RuntimeWarning, stacklevel=level)
-
-
-class FutureCancelled(asyncio.CancelledError, concurrent.futures.CancelledError):
-    """What a cancelled `Future` raises: the error that asyncio and threads each expect."""

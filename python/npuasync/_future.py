@@ -1,14 +1,12 @@
 """The handle of a submitted request."""
 
 import contextvars
-import logging
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 from numpy.typing import NDArray
 
-from npuasync._bridges import current_bridge
-from npuasync._errors import FutureCancelled
+from npuasync._loops.bridge import current_bridge
 
 if TYPE_CHECKING:
     from npuasync._core import Call
@@ -62,9 +60,9 @@ class Future:
         self._block(timeout)
         try:
             self._call.result()
-        except FutureCancelled:
-            raise
         except Exception as error:
+            if self.cancelled():
+                raise
             return error
         return None
 
@@ -82,6 +80,8 @@ class Future:
                 try:
                     context.run(callback, self)
                 except Exception:
+                    import logging
+
                     logging.getLogger("npuasync").exception("a done callback failed")
 
         current_bridge().watch(self._call, call_back)

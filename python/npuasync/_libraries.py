@@ -8,8 +8,8 @@ import os
 import platform
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _SDK_VARIABLES = ("QNN_SDK_ROOT", "QAIRT_SDK_ROOT")
 # The folders under an SDK's `lib`, by system and by whether the host is Arm.
@@ -28,8 +28,7 @@ _DSP_FOLDERS = {
 }
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     system: str
     on_arm: bool
     # An x64 Python on an Arm Windows machine needs the ARM64EC libraries.
@@ -49,16 +48,14 @@ class Host:
         return patterns.get(self.system, "lib{}.so").format(stem)
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(NamedTuple):
     """`path` is a file, a bare name for the system's loader, or None. `search` tells the user."""
 
     path: Path | None
     search: str
 
 
-@dataclass(frozen=True)
-class QnnLibraries:
+class QnnLibraries(NamedTuple):
     htp: Location
     gpu: Location
     cpu: Location
@@ -68,21 +65,18 @@ class QnnLibraries:
     skeletons: str
 
 
-@dataclass(frozen=True)
-class NnapiLibraries:
+class NnapiLibraries(NamedTuple):
     runtime: Location
     on_android: bool
 
 
-@dataclass(frozen=True)
-class NnrtLibraries:
+class NnrtLibraries(NamedTuple):
     runtime: Location
     on_openharmony: bool
     system_build: str
 
 
-@dataclass(frozen=True)
-class Libraries:
+class Libraries(NamedTuple):
     onnxruntime: Location
     litert: Location
     qnn: QnnLibraries

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, final
 
 from numpy.typing import NDArray
 
-from npuasync._bridges import current_bridge
 from npuasync._errors import ClosedError
 from npuasync._future import Outputs
-from npuasync._tasks import Bell, alongside, caller_from_threads, library
+from npuasync._loops.bridge import current_bridge
+from npuasync._loops.tasks import Bell, alongside, caller_from_threads, library
 
 if TYPE_CHECKING:
     from npuasync._core import Call

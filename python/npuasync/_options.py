@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -144,8 +144,7 @@ class NnrtSettings:
         self.priority = {None: None, "low": 1, "medium": 2, "high": 3}[options.priority]
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     folder: Path | None
     limit: int
 

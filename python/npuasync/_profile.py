@@ -1,6 +1,5 @@
 """Where the time of each request goes."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self, final
@@ -51,6 +50,8 @@ class Profile:
 
     def save(self, path: StrPath) -> None:
         """As a trace in Chrome's format, which Perfetto opens."""
+        import json
+
         events = [event for span in self.spans for event in _events(span)]
         absolute(path).write_text(json.dumps({"traceEvents": events}))
 

@@ -3,19 +3,19 @@
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, final
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from npuasync._arrays import as_array
-from npuasync._bridges import current_bridge
 from npuasync._buffer import Buffer
 from npuasync._errors import ClosedError, InputError
 from npuasync._future import Outputs
+from npuasync._loops.bridge import current_bridge
+from npuasync._loops.tasks import acquire, library
 from npuasync._specs import TensorSpec
-from npuasync._tasks import acquire, library
 
 if TYPE_CHECKING:
     from npuasync._core import Variables
@@ -25,8 +25,7 @@ if TYPE_CHECKING:
 _LARGEST_COPY = 256 << 10
 
 
-@dataclass
-class _Step:
+class _Step(NamedTuple):
     arguments: tuple[Any, ...]
     variables: "Variables | None"
     # By input, where its next value is written.

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from npuasync._bridges import current_bridge
 from npuasync._compile import Model, open_model, open_model_sync
+from npuasync._loops.bridge import current_bridge
 from npuasync._options import Settings, Shapes, Vendor
 from npuasync._placement import Node, Placement, placement_from_core
 from npuasync._text import as_text, table

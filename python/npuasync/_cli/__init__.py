@@ -1,6 +1,7 @@
 """The arguments of the `npuasync` command."""
 
 import argparse
+import importlib
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import TypeAlias, get_args
 
 import npuasync
-from npuasync._cli import bench, cache, commands, devices, inspect
 from npuasync._options import Performance
 from npuasync._text import complain
 
@@ -21,7 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(action="default", category=npuasync.FallbackWarning):
             warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
-            return int(options.command(options) or 0)
+            # Each command is a function in a module of its name, and returns any exit status but 0.
+            module = importlib.import_module(f"{__name__}.{options.command}")
+            return int(getattr(module, options.command)(options) or 0)
     except (npuasync.NpuError, OSError, MemoryError, ValueError) as error:
         complain(str(error))
         return 1
@@ -34,63 +36,37 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=npuasync.__version__)
     parsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(command: Callable[..., int | None], summary: str, *groups: _Group) -> None:
-        """A command returns its exit status, unless that is 0."""
-        added = parsers.add_parser(command.__name__, help=summary, description=summary)
+    def add(command: str, summary: str, groups: list[_Group]) -> None:
+        added = parsers.add_parser(command, help=summary, description=summary)
         added.set_defaults(command=command)
         for group in groups:
             group(added)
 
-    auto, qnn = _device("auto"), _device("qnn")
-    add(devices.devices, "list devices, and why the others are absent", _json, _surveying)
+    auto, qnn, model = _device("auto"), _device("qnn"), [_json, _model]
+    add("devices", "list devices, and why the others are absent", [_json, _surveying])
     add(
-        inspect.inspect,
+        "inspect",
         "show a model's tensors and operators, and where they run",
-        _json,
-        _model,
-        _device(None),
-        _shapes,
-        _inspecting,
+        [*model, _device(None), _shapes, _inspecting],
     )
-    add(commands.run, "run a model once", _json, _model, auto, _inputs, _fallback, _running)
+    add("run", "run a model once", [*model, auto, _inputs, _fallback, _running])
     add(
-        commands.compile,
+        "compile",
         "compile a model into a file to deploy",
-        _json,
-        _model,
-        qnn,
-        _inputs,
-        _shapes,
-        _fallback,
-        _compiling,
+        [*model, qnn, _inputs, _shapes, _fallback, _compiling],
     )
+    add("verify", "compare a device's results with the CPU's", [*model, qnn, _inputs, _shapes])
     add(
-        commands.verify,
-        "compare a device's results with the CPU's",
-        _json,
-        _model,
-        qnn,
-        _inputs,
-        _shapes,
-    )
-    add(
-        bench.bench,
+        "bench",
         "time a model on each device, and recommend settings",
-        _json,
-        _model,
-        _inputs,
-        _shapes,
-        _timing,
+        [*model, _inputs, _shapes, _timing],
     )
     add(
-        commands.serve,
+        "serve",
         "serve models over HTTP, by the Open Inference Protocol",
-        auto,
-        _shapes,
-        _fallback,
-        _serving,
+        [auto, _shapes, _fallback, _serving],
     )
-    add(cache.cache, "list or clear the compile cache", _json, _caching)
+    add("cache", "list or clear the compile cache", [_json, _caching])
     return parser
 
 

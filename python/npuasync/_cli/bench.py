@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 import npuasync
-from npuasync._cli.commands import completed, extra, vendor
 from npuasync._cli.npy import read_inputs
+from npuasync._cli.shared import compile_options, completed, extra
 from npuasync._cli.terminal import print_json, progress, say
 from npuasync._options import check_count
 from npuasync._text import table
@@ -108,13 +108,9 @@ async def _sweep(
 async def _open(
     options: argparse.Namespace, device: str, batch: int
 ) -> tuple[npuasync.Session, object]:
-    session = await npuasync.compile(
-        options.model,
-        device=device,
-        graph=options.graph,
-        options=vendor(options),
-        batching=npuasync.Batching(batch) if batch > 1 else None,
-    )
+    batching = npuasync.Batching(batch) if batch > 1 else None
+    settings = compile_options(options, device=device, batching=batching)
+    session = await npuasync.compile(options.model, **settings)
     inputs = completed(read_inputs(options.input, session.inputs), session, options.shape)
     await session.run(inputs)
     return session, inputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import npuasync
 from npuasync import _core
-from npuasync._cli.commands import completed, extra, placement_report, vendor
+from npuasync._cli.shared import compile_options, completed, extra, placement_report
 from npuasync._cli.terminal import print_json, progress, say
 from npuasync._libraries import prepare_libraries
 from npuasync._options import absolute
@@ -41,16 +41,17 @@ def inspect(options: argparse.Namespace) -> None:
 
 def _placed(options: argparse.Namespace, graph: str | None) -> npuasync.Session:
     """A closed session. On a device, free dimensions get the sizes of generated inputs."""
-    settings = {"graph": graph, "shapes": options.shape, "options": vendor(options)}
+    settings = compile_options(
+        options, graph=graph, shapes=options.shape, device=options.device or "cpu"
+    )
     with warnings.catch_warnings(action="ignore", category=npuasync.FallbackWarning):
         try:
-            session = npuasync.compile_sync(
-                options.model, device=options.device or "cpu", **settings
-            )
+            session = npuasync.compile_sync(options.model, **settings)
         except npuasync.UnsupportedError:
             if options.device:
                 raise
             # It may be precompiled.
+            settings["device"] = "auto"
             session = npuasync.compile_sync(options.model, **settings)
         with session:
             if not session.placement:
@@ -65,22 +66,12 @@ def _operators(session: npuasync.Session) -> Counter[str]:
 def _row(role: str, spec: npuasync.TensorSpec) -> tuple[str, ...]:
     sizes = ("?" if size is None else str(size) for size in spec.shape or ())
     shape = "any shape" if spec.shape is None else f"({', '.join(sizes)})"
-    stored = spec.quantization
-    if stored is not None and stored.axis is None:
-        return (
-            role,
-            spec.name,
-            spec.dtype.name,
-            shape,
-            f"scale {stored.scale:.6g}, zero point {stored.zero_point}",
-        )
-    return (
-        role,
-        spec.name,
-        spec.dtype.name,
-        shape,
-        f"scales along axis {stored.axis}" if stored else "",
-    )
+    scaling = ""
+    if (stored := spec.quantization) and stored.axis is None:
+        scaling = f"scale {stored.scale:.6g}, zero point {stored.zero_point}"
+    elif stored:
+        scaling = f"scales along axis {stored.axis}"
+    return role, spec.name, spec.dtype.name, shape, scaling
 
 
 def _report(graph: str | None, session: npuasync.Session, device: str | None) -> dict[str, Any]:

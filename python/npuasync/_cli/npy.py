@@ -1,6 +1,5 @@
 """The command line's `.npy` and `.npz` files."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -39,6 +38,8 @@ def read_inputs(
 
 def save_outputs(path: Path, outputs: dict[str, NDArray[Any]]) -> None:
     """As `numpy.savez`, which would take some names for its own arguments."""
+    import zipfile
+
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in outputs.items():
             as_path = PureWindowsPath(name)

@@ -1,7 +1,6 @@
 """What commands show of themselves."""
 
 import contextlib
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +14,8 @@ def say(line: str) -> None:
 
 
 def print_json(report: object) -> None:
+    import json
+
     print(json.dumps(_finite(report), indent=2))
 
 

@@ -14,7 +14,7 @@ import_exception!(npuasync._errors, DeviceError);
 import_exception!(npuasync._errors, DeviceLostError);
 import_exception!(npuasync._errors, OverloadedError);
 import_exception!(npuasync._errors, ClosedError);
-import_exception!(npuasync._errors, FutureCancelled);
+import_exception!(npuasync._loops.on_asyncio, FutureCancelled);
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -47,10 +47,17 @@ impl From<Error> for PyErr {
     }
 }
 
+/// Without a handler the lines are dropped, where `logging` would print the graver ones.
 pub fn forward_logs(py: Python) -> PyResult<()> {
-    for line in log::take_unforwarded() {
-        let logger = py.import("logging")?.call_method1("getLogger", ("npuasync",))?;
-        logger.call_method1("log", (line.level as u8, "%s: %s", line.backend, line.text))?;
+    let lines = log::take_unforwarded();
+    if lines.is_empty() || !py.import("sys")?.getattr("modules")?.contains("logging")? {
+        return Ok(());
+    }
+    let logger = py.import("logging")?.call_method1("getLogger", ("npuasync",))?;
+    if logger.call_method0("hasHandlers")?.is_truthy()? {
+        for line in lines {
+            logger.call_method1("log", (line.level as u8, "%s: %s", line.backend, line.text))?;
+        }
     }
     Ok(())
 }

@@ -1,20 +1,19 @@
 """What `map` and `stream` need of asyncio and trio alike."""
 
-import asyncio
 import contextlib
 import contextvars
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
-from npuasync._bridges import in_trio
+from npuasync._loops.bridge import in_trio
 
 T = TypeVar("T")
 
 
 def library() -> Any:
     """The module of the running loop. Both have `Event`, `Lock` and `sleep`."""
-    return sys.modules["trio"] if in_trio() else asyncio
+    return sys.modules["trio" if in_trio() else "asyncio"]
 
 
 class Bell:
@@ -40,18 +39,22 @@ class Bell:
 
 async def in_thread(work: Callable[[], T]) -> T:
     """For slow work in Python. When cancelled it raises at once."""
+    done: T
     if in_trio():
-        done: T = await library().to_thread.run_sync(work, abandon_on_cancel=True)
-        return done
-    return await asyncio.to_thread(work)
+        done = await library().to_thread.run_sync(work, abandon_on_cancel=True)
+    else:
+        done = await library().to_thread(work)
+    return done
 
 
 def caller_from_threads() -> Callable[..., object]:
     """A function by which any thread has this loop call another."""
-    if in_trio():
-        call: Callable[..., object] = library().lowlevel.current_trio_token().run_sync_soon
-        return call
-    return asyncio.get_running_loop().call_soon_threadsafe
+    call: Callable[..., object] = (
+        library().lowlevel.current_trio_token().run_sync_soon
+        if in_trio()
+        else library().get_running_loop().call_soon_threadsafe
+    )
+    return call
 
 
 async def acquire(lock: Any, timeout: float | None) -> None:
@@ -63,7 +66,7 @@ async def acquire(lock: Any, timeout: float | None) -> None:
         if scope.cancelled_caught:
             raise TimeoutError
     else:
-        async with asyncio.timeout(timeout):
+        async with library().timeout(timeout):
             await lock.acquire()
 
 
@@ -74,6 +77,7 @@ async def alongside(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncItera
     A task group would wrap the block's own exceptions.
     """
     if not in_trio():
+        asyncio = library()
         task = asyncio.create_task(work(), name="npuasync")
         try:
             yield

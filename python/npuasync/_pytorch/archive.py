@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npuasync._errors import ModelError
-from npuasync._nnapi_model import NnapiModel
-from npuasync._pickle_limits import check_pickle
+from npuasync._pytorch.model import NnapiModel
+from npuasync._pytorch.pickle_limits import check_pickle
 
 _MOST_BYTES = 4 << 30
 _MOST_PICKLE_BYTES = 16 << 20

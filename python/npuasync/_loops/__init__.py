@@ -1,0 +1,1 @@
+"""How calls are awaited on asyncio and trio. Neither is imported until it runs."""

@@ -1,0 +1,1 @@
+"""PyTorch's NNAPI models and their archives, read without torch."""
