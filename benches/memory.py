@@ -13,8 +13,8 @@ import npuasync
 
 from interfaces import ROUNDS, awaited
 from support import tflite_models
+from support.drivers import SIMULATORS
 from support.onnx_models import encoded, node, value
-from support.shim import SIMULATORS
 
 SIZES = {"1 KB": 256, "25 MB": 25 << 18}
 

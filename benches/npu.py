@@ -21,7 +21,7 @@ from onnxruntime.tools.onnx_model_utils import make_input_shape_fixed
 
 import npuasync
 
-from support import onnx_models, oracles, public_models, shim
+from support import drivers, onnx_models, oracles, public_models
 
 RUNS = 9
 MODELS = ["minilm-32", "minilm-128", "resnet50", *public_models.ENTRIES]
@@ -131,8 +131,8 @@ def run_in_turns(folder, names):
 
 def count(side, folder, inputs, _expected):
     with tempfile.TemporaryDirectory() as place:
-        library = shim.install(Path(place), onnxruntime_qnn.get_qnn_htp_path())
-        os.environ["NPUASYNC_QNN_LIBRARY"], counts = str(library), shim.Shim(library)
+        library = drivers.install(Path(place), onnxruntime_qnn.get_qnn_htp_path())
+        os.environ["NPUASYNC_QNN_LIBRARY"], counts = str(library), drivers.Driver(library)
         loaded = side(folder / "model", inputs)
     return {
         "device graphs": counts["calls.graphFinalize"],

@@ -12,7 +12,7 @@ import npuasync
 
 from interpreters import interpreter_per_thread
 from support import oracles
-from support.shim import SIMULATORS
+from support.drivers import SIMULATORS
 
 CORES = len(os.sched_getaffinity(0))
 # Workers and threads for each.

@@ -20,7 +20,7 @@ import serving
 import starts
 from peers import CORES, batchers, contenders
 from support import cluster
-from support.shim import SIMULATORS
+from support.drivers import SIMULATORS
 from workloads import WORKLOADS
 
 PARTS = (

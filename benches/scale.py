@@ -35,7 +35,7 @@ if __name__ == "__main__":
     else:
         import npuasync
 
-        from support.shim import SIMULATORS
+        from support.drivers import SIMULATORS
 
         os.environ["NPUASYNC_NNRT_LIBRARY"] = str(SIMULATORS["nnrt"])
         warnings.simplefilter("ignore", npuasync.FallbackWarning)

@@ -15,7 +15,8 @@ import npuasync
 from measure import closed_loop
 from open_loop import arrivals
 from support import onnx_models
-from support.shim import SIMULATORS, Shim, until_sync
+from support.drivers import SIMULATORS, Driver
+from support.waiting import until_sync
 
 RUN = "Execution_burstCompute"
 REQUEST = {"x": np.ones((1, 64), "f")}
@@ -77,7 +78,7 @@ def cost(sim, session, waiting):
 
 def measure():
     os.environ["NPUASYNC_NNAPI_LIBRARY"] = str(SIMULATORS["nnapi"])
-    sim = Shim(SIMULATORS["nnapi"])
+    sim = Driver(SIMULATORS["nnapi"])
     loaded, overloaded, costs = {}, {}, {}
     for name, rows in {"unbatched": 1, "batches of 8": 8}.items():
         with on_the_simulator(rows, max_queue=200_000) as session:

@@ -16,7 +16,8 @@ from npuasync._cli import main
 from npuasync._libraries import Host
 
 from support import onnx_models, oracles, tflite_models
-from support.shim import SIMULATORS, Shim, install, is_holding, until_sync
+from support.drivers import SIMULATORS, Driver, install, is_holding
+from support.waiting import until_sync
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -100,16 +101,8 @@ def shim_library(emulator, tmp_path_factory):
 
 @pytest.fixture
 def shim(shim_library, monkeypatch):
-    """QNN goes through the shim, and must end with no handle left and no rule broken."""
-    monkeypatch.setenv("NPUASYNC_QNN_LIBRARY", str(shim_library))
-    shim = Shim(shim_library)
-    yield shim
-    violations = shim["violations"]
-    shim.reset()
-    if is_holding(shim, "qnn"):
-        gc.collect()
-    until_sync(lambda: not is_holding(shim, "qnn"))
-    assert violations == shim["violations"] == 0
+    with simulating("qnn", shim_library, monkeypatch) as shim:
+        yield shim
 
 
 @pytest.fixture
@@ -120,23 +113,23 @@ def new_shim(shim_library, tmp_path, monkeypatch):
         shutil.copy(shim_library, tmp_path / file)
         monkeypatch.setenv("NPUASYNC_QNN_LIBRARY", str(tmp_path / file))
         monkeypatch.setattr(_libraries.Host, "current", lambda: Host("linux", on_arm))
-        return Shim(tmp_path / file)
+        return Driver(tmp_path / file)
 
     return name
 
 
 @contextlib.contextmanager
 def simulating(backend, library, monkeypatch):
-    """The backend is its simulator, and must end with no handle left and no rule broken."""
+    """The backend is its test driver, and must end with no handle left and no rule broken."""
     monkeypatch.setenv(f"NPUASYNC_{backend.upper()}_LIBRARY", str(library))
-    sim = Shim(library)
+    sim = Driver(library)
     yield sim
-    violations = sim["violations"]
     sim.reset()
     if is_holding(sim, backend):
         gc.collect()
     until_sync(lambda: not is_holding(sim, backend))
-    assert violations == sim["violations"] == 0
+    violations, sim["violations"] = sim["violations"], 0
+    assert violations == 0
 
 
 @pytest.fixture
@@ -189,6 +182,13 @@ def nnrt(request):
 @pytest.fixture(params=["qnn", "nnapi", "nnrt"])
 def npu(request):
     request.getfixturevalue("emulator" if request.param == "qnn" else request.param)
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "qnn", "nnapi", "nnrt"])
+def device(request):
+    if request.param != "cpu":
+        request.getfixturevalue("emulator" if request.param == "qnn" else request.param)
     return request.param
 
 

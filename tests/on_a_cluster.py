@@ -19,8 +19,9 @@ from npuasync.ray._nodes import Parcel
 
 from support import cluster, onnx_models, oracles
 from support.checks import assert_same
+from support.drivers import SIMULATORS
 from support.onnx_models import encoded, node, value
-from support.shim import SIMULATORS
+from support.waiting import until_sync
 
 MLP = onnx_models.mlp().SerializeToString()
 X = np.random.default_rng(0).normal(size=(3000, 64)).astype("f")
@@ -56,9 +57,13 @@ def test_replicas_land_on_the_device_compile_once_and_answer_as_a_session(nodes,
         assert_same(response.result(), outputs)
 
     replicas = {}
-    while len(replicas) < 2:
+
+    def has_met_both():
         described = handle.describe.remote().result()
         replicas[described["load_time"]] = described
+        return len(replicas) == 2
+
+    until_sync(has_met_both)
     states = sorted((it["cache_state"], it["device"]) for it in replicas.values())
     assert states == [("hit", "nnrt:sim-npu"), ("miss", "nnrt:sim-npu")]
     assert ((nodes / "npu").exists(), (nodes / "plain").exists()) == (True, False)

@@ -11,11 +11,9 @@ import npuasync
 
 from support import nnapi_blobs, onnx_models, oracles, tflite_models
 from support.checks import assert_like_onnx_runtime, assert_right, on_npu, python
+from support.drivers import HANDLES
+from support.onnx_models import MLP, ROW
 from support.onnx_operators import Draw
-from support.shim import HANDLES
-
-MLP = onnx_models.mlp(rows=1).SerializeToString()
-ROW = {"x": np.linspace(-1, 1, 64, dtype="f")[None]}
 
 
 def layer(seed, after="Relu"):

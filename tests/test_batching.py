@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +13,10 @@ from npuasync import Batching
 
 from support import oracles, public_models, tflite_models
 from support.batched_models import PAD, TABLE, counter, device_busy, encoder, lstm, sentence, single
-from support.checks import assert_same, minilm_path, on_npu, public_model, row
+from support.checks import assert_same, minilm_path, on_npu, output_of, public_model, row
 from support.onnx_models import encoded, node, value
+from support.oracles import FIXTURES
+from support.waiting import until_sync
 
 # Until the session closes, only a full batch runs.
 PATIENT = 3600
@@ -333,11 +334,9 @@ def test_bad_options(make, kind, message):
         npuasync.compile_sync(encoder(), **make())
 
 
-@pytest.mark.parametrize("device", ["cpu", "qnn", "nnapi", "nnrt"])
-def test_one_bad_request_fails_alone(device, request):
+def test_one_bad_request_fails_alone(device):
     options = {"device": device, "pad": PAD}
     if device != "cpu":
-        request.getfixturevalue("emulator" if device == "qnn" else device)
         options["shapes"] = VARIANTS
     requests = [sentence(5, seed=seed) for seed in range(7)]
     requests[2]["ids"][0, 3] = len(TABLE)
@@ -362,11 +361,10 @@ def test_a_request_that_needs_the_cpu_goes_there_alone(emulator, mlp_bytes):
 
 def test_cancelling_one_leaves_the_others_whole(driver):
     with on_npu(counter(4), driver.backend, batching=Batching(4, PATIENT)) as session:
-        with driver.holding(driver.run):
+        with driver.holding():
             futures = [session.submit(row(number)) for number in range(4)]
             split = session.submit(np.zeros((40, 4), "int32"))
-            while session.stats().running < 4:
-                pass
+            until_sync(lambda: session.stats().running >= 4)
             assert futures.pop(1).cancel()
             assert split.cancel()
         assert [future.result()["y"][0, 0] for future in futures] == [1, 3, 4]
@@ -417,7 +415,7 @@ def test_an_export_keeps_batching_and_needs_no_study(nnapi, tmp_path, monkeypatc
 
 
 def test_a_stored_export_with_batching():
-    path = Path(__file__).with_name("fixtures") / "version1-batching.npuasync"
+    path = FIXTURES / "version1-batching.npuasync"
     with npuasync.compile_sync(path) as session:
         futures = [session.submit(sentence(length)) for length in (4, 5)]
     assert_as_alone(encoder(), [sentence(4), sentence(5)], futures)
@@ -484,3 +482,21 @@ def test_every_request_ends_once_with_its_own_outcome(device, sim):
         assert max(stats.batch_sizes, default=0) <= max_size
 
     check()
+
+
+def test_a_buffer_without_a_batch_axis_never_passes_for_another_requests_value():
+    """In a new process, as its requests' buffers are told apart by a count from 0."""
+    ends = [value("x", ["rows", 1], "int64"), value("k", [1], "int64")]
+    model = encoded([node("Add", ["x", "k"], ["y"])], ends, [value("y", ["rows", 1], "int64")])
+    script = """
+        import asyncio, sys, npuasync
+        async def main():
+            batching = npuasync.Batching(max_wait=3600)
+            async with await npuasync.compile(bytes.fromhex(sys.argv[1]), batching=batching) as it:
+                (buffer := it.buffer("k")).numpy()[:] = 7
+                runs = asyncio.gather(*(it.run(([[0]], k)) for k in ([0], [1], [2], buffer)))
+                await asyncio.sleep(0)
+            print([outputs["y"].item() for outputs in await runs])
+        asyncio.run(main())
+    """
+    assert output_of(script, model.hex()) == "[0, 1, 2, 7]\n"

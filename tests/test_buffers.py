@@ -16,8 +16,9 @@ from npuasync import Buffer
 from support import oracles, tflite_models
 from support.batched_models import counter
 from support.checks import on_npu, on_qnn, row
+from support.drivers import is_holding
 from support.onnx_models import encoded, node, value
-from support.shim import is_holding, until_sync
+from support.waiting import until_sync
 
 X = np.linspace(-1, 1, 4096, dtype="f").reshape(1, -1)
 MAPPING_CALLS = {
@@ -132,6 +133,24 @@ def test_nnapi_gets_its_preferred_padding(sim):
     with on_npu(counter(1, 5), "nnapi") as session:
         session.run_sync(filled(session, array=row(1, 5)), out=session.buffer("y"))
     assert sim["bound_bytes"] == 64
+
+
+def test_padding_never_reaches_the_rest_of_a_callers_file(sim, tmp_path):
+    (tmp_path / "shared").write_bytes(bytes(4096))
+    with on_npu(counter(1, 5), "nnapi") as session, (tmp_path / "shared").open("r+b") as file:
+        session.run_sync(row(1, 5), out=Buffer.from_fd(file, (1, 5), "int32"))
+    assert sim["bound_bytes"] == 20
+
+
+def test_an_output_with_two_names_lies_only_in_the_buffer_of_its_own(npu):
+    b = tflite_models.unary("NEG", X.shape)
+    b.graph.outputs *= 2
+    b.signature("both", {"x": 0}, {"first": 1, "second": 1})
+    with on_npu(b.encode(), npu) as session:
+        out = {"first": session.buffer("first")}
+        second = session.run_sync(X, out=out)["second"]
+        session.run_sync(-X, out=out)
+    np.testing.assert_allclose(second, -X, atol=1e-3)
 
 
 @pytest.mark.parametrize("first_device", ["cpu", None])
@@ -323,10 +342,10 @@ def test_buffers_work_with_batching_and_submit_still_copies():
 async def test_a_buffer_is_busy_until_the_driver_returns(driver):
     async with await npuasync.compile(negation(), device=driver.backend) as session:
         x, y = filled(session), session.buffer("y")
-        with driver.holding(driver.run):
+        with driver.holding():
             async with anyio.create_task_group() as group:
                 group.start_soon(lambda: session.run(x, out=y))
-                await driver.entered(driver.run)
+                await driver.entered()
                 group.cancel_scope.cancel()
             for inputs, out, verb in [(y, None, "writes"), (X, y, "writes"), (X, x, "reads")]:
                 with pytest.raises(npuasync.InputError, match=f"a request {verb} it"):
@@ -345,7 +364,7 @@ async def test_a_buffer_is_busy_until_the_driver_returns(driver):
 def test_what_a_run_or_a_view_holds_is_freed_later(driver):
     session = on_npu(negation(), driver.backend)
     x, y = filled(session), session.buffer("y")
-    with driver.holding(driver.run):
+    with driver.holding():
         future = session.submit(X, out=y)
         until_sync(lambda: driver[f"inside.{driver.run}"] == 1)
         y.close()

@@ -6,7 +6,6 @@ import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import onnx
 import pytest
 
@@ -14,16 +13,14 @@ import npuasync
 
 from support import onnx_models
 from support.checks import assert_like_onnx_runtime, on_qnn, output_of
+from support.onnx_models import MLP, ROW
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
-MODEL = onnx_models.mlp(rows=1).SerializeToString()
-INPUTS = {"x": np.random.default_rng(0).normal(size=(1, 64)).astype("f")}
 
-
-def state(model=MODEL, **options):
+def state(model=MLP, **options):
     with on_qnn(model, **options) as session:
-        assert_like_onnx_runtime(session, model, INPUTS)
+        assert_like_onnx_runtime(session, model, ROW)
         return session.cache_state
 
 
@@ -34,7 +31,7 @@ def binary_in(folder):
 def test_a_second_compile_neither_lowers_nor_checks(shim):
     assert state() == "miss"
     shim.reset()
-    with on_qnn(MODEL) as session:
+    with on_qnn(MLP) as session:
         assert (session.cache_state, session.placement.check[:6]) == ("hit", "passed")
     for call in ("backendValidateOpConfig", "graphAddNode", "graphFinalize", "graphExecute"):
         assert shim[f"calls.{call}"] == 0
@@ -127,7 +124,7 @@ def test_an_entry_of_another_model_is_rebuilt(cache_folder, tmp_path):
 
 
 def test_racing_processes_compile_once(shim, tmp_path):
-    (tmp_path / "model").write_bytes(MODEL)
+    (tmp_path / "model").write_bytes(MLP)
     source = """
         import ctypes, os, npuasync
         shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])
@@ -141,7 +138,7 @@ def test_racing_processes_compile_once(shim, tmp_path):
 
 
 def test_a_process_that_dies_compiling_leaves_nothing_in_the_way(shim, tmp_path):
-    (tmp_path / "model").write_bytes(MODEL)
+    (tmp_path / "model").write_bytes(MLP)
     source = """
         import ctypes, os, threading, time, npuasync
         shim = ctypes.CDLL(os.environ["NPUASYNC_QNN_LIBRARY"])

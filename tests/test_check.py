@@ -7,13 +7,11 @@ import npuasync
 from npuasync import FallbackWarning, InputError, UnsupportedError
 
 from support import onnx_models, tflite_models
-from support.checks import assert_like_onnx_runtime, on_qnn, partly_on_qnn
+from support.checks import assert_like_onnx_runtime, on_npu, on_qnn, partly_on_qnn
+from support.onnx_models import MLP, ROW
 from support.onnx_operators import Draw
 
 pytestmark = pytest.mark.usefixtures("emulator")
-
-MODEL = onnx_models.mlp(rows=1).SerializeToString()
-INPUTS = {"x": np.random.default_rng(0).normal(size=(1, 64)).astype("f")}
 
 
 @pytest.mark.parametrize(
@@ -22,11 +20,11 @@ INPUTS = {"x": np.random.default_rng(0).normal(size=(1, 64)).astype("f")}
 )
 def test_a_wrong_device_is_not_used(shim, corruption, cause):
     shim["corrupt"] = corruption
-    with partly_on_qnn(MODEL, f'failed on generated inputs: "y" {cause}') as session:
-        assert_like_onnx_runtime(session, MODEL, INPUTS, 1e-6)
+    with partly_on_qnn(MLP, f'failed on generated inputs: "y" {cause}') as session:
+        assert_like_onnx_runtime(session, MLP, ROW, 1e-6)
         assert (session.device, session.placement.check[:6]) == ("cpu", "failed")
     with pytest.raises(UnsupportedError, match=cause):
-        on_qnn(MODEL)
+        on_qnn(MLP)
     assert shim["calls.graphExecute"] == 1
 
 
@@ -38,10 +36,10 @@ def test_a_wrong_quantized_result_is_found(shim, corruption):
 
 
 def test_a_verdict_holds_for_its_sample(shim):
-    other = {"x": INPUTS["x"] + 1}
-    for sample, checks in ((None, 1), (None, 0), (INPUTS, 1), (INPUTS, 0), (other, 1)):
+    other = {"x": ROW["x"] + 1}
+    for sample, checks in ((None, 1), (None, 0), (ROW, 1), (ROW, 0), (other, 1)):
         shim.reset()
-        with on_qnn(MODEL, sample=sample) as session:
+        with on_qnn(MLP, sample=sample) as session:
             assert ("the sample" if sample else "generated inputs") in session.placement.check
         assert shim["calls.graphExecute"] == checks + bool(sample)
 
@@ -56,7 +54,7 @@ def test_a_sample_shows_an_overflow_that_noise_does_not():
 
 def test_a_bad_sample_is_an_input_error():
     with pytest.raises(InputError, match=r"\(1, 65\)"):
-        on_qnn(MODEL, sample=np.ones((1, 65)))
+        on_qnn(MLP, sample=np.ones((1, 65)))
 
 
 def test_noise_near_zero_passes():
@@ -125,9 +123,37 @@ def test_an_index_out_of_range_is_an_error_as_on_the_cpu():
                 session.run_sync([[0, 1, index]])
 
 
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda d, ids: d.Add(ids, 1),
+        lambda d, ids: d.Slice(ids, [1], [3], [1]),
+        lambda d, ids: d.Concat(ids, ids, axis=1),
+    ],
+    ids=["Add", "Slice", "Concat"],
+)
+def test_so_is_an_index_that_the_device_computes(npu, compute):
+    d = Draw(0)
+    model = d.model(
+        d.Tanh(d.Gather(d.floats((10, 8)), compute(d, d.input(np.int64([[0, 8, -9]])))))
+    )
+    with on_npu(model, npu, fallback=True) as session:
+        assert [part.device[: len(npu)] for part in session.placement] == [npu]
+        assert_like_onnx_runtime(session, model, d.inputs)
+        with pytest.raises(InputError, match="out of data bounds"):
+            session.run_sync([[0, 1, -15]])
+
+
+def test_verify_takes_inputs_of_which_one_is_empty():
+    d = Draw(0)
+    large = d.Exp(d.MatMul(d.input(np.full((4, 256), 14, "f")), np.eye(256, dtype="f")))
+    model = d.model([large, d.Neg(d.input(np.zeros((0, 8), "f")))])
+    assert not npuasync.verify_sync(model.SerializeToString(), d.inputs, device="qnn").ok
+
+
 @pytest.mark.anyio
 async def test_verify_reports_each_output():
-    report = await npuasync.verify(MODEL, INPUTS, device="qnn")
+    report = await npuasync.verify(MLP, ROW, device="qnn")
     assert (report.ok, report.precision, report.first_divergence) == (True, "float16", None)
     assert 0 < report.outputs["y"].error < 0.005
     assert str(report).splitlines()[-1].startswith("y ")
@@ -158,7 +184,7 @@ def test_verify_takes_free_shapes_and_tflite(shapes):
 
 def test_verify_needs_two_sides(add_one):
     for model, device in (
-        (MODEL, "cpu"),
+        (MLP, "cpu"),
         (add_one, "qnn"),
         (onnx_models.identity("float64", [1]), "qnn"),
     ):
@@ -167,19 +193,19 @@ def test_verify_needs_two_sides(add_one):
 
 
 def test_an_engine_that_was_absent_does_not_spoil_later_checks(monkeypatch):
-    on_qnn(MODEL).close()
+    on_qnn(MLP).close()
     with monkeypatch.context() as patched:
         patched.setenv("NPUASYNC_ORT_LIBRARY", "/absent")
-        with on_qnn(MODEL, sample=INPUTS) as session:
+        with on_qnn(MLP, sample=ROW) as session:
             assert session.placement.check.startswith("not checked")
-    with on_qnn(MODEL, sample=INPUTS) as session:
+    with on_qnn(MLP, sample=ROW) as session:
         assert session.placement.check.startswith("passed on the sample")
 
 
 def test_a_request_falls_back_after_its_model_was_replaced(tmp_path):
-    (path := tmp_path / "model").write_bytes(MODEL)
+    (path := tmp_path / "model").write_bytes(MLP)
     with on_qnn(path, fallback=True) as session:
         path.unlink()
         path.write_bytes(onnx_models.mlp(rows=1, seed=1).SerializeToString())
         with pytest.warns(FallbackWarning):
-            assert_like_onnx_runtime(session, MODEL, {"x": INPUTS["x"] * 1e6})
+            assert_like_onnx_runtime(session, MLP, {"x": ROW["x"] * 1e6})

@@ -1,7 +1,5 @@
 """The file to deploy."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +10,7 @@ from npuasync import FallbackWarning, ModelError, Qnn
 from support import onnx_models, oracles, tflite_models
 from support.checks import assert_like_onnx_runtime, assert_right, on_qnn, partly_on_qnn
 from support.onnx_models import node, value
+from support.oracles import FIXTURES
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
@@ -146,7 +145,7 @@ def stored_model():
 
 @pytest.mark.parametrize("options", [None, Qnn(57)])
 def test_a_stored_file_of_version_1(options):
-    path = Path(__file__).with_name("fixtures") / "version1.npuasync"
+    path = FIXTURES / "version1.npuasync"
     with pytest.warns(FallbackWarning, match="Asinh"):
         session = npuasync.compile_sync(path, device="qnn", options=options)
     with session:

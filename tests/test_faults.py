@@ -15,8 +15,9 @@ from npuasync import DeviceLostError, FallbackWarning
 
 from support import onnx_models, oracles
 from support.checks import assert_right, on_npu, row
+from support.drivers import is_holding
 from support.onnx_models import node, value
-from support.shim import is_holding, until, until_sync
+from support.waiting import until, until_sync
 
 MODEL = onnx_models.mlp((8, 4), rows=1).SerializeToString()
 FREE_MODEL = onnx_models.mlp((8, 4)).SerializeToString()
@@ -125,7 +126,7 @@ def test_queued_requests_survive_a_restart(driver, model, cache, caplog):
     with on_npu(model, driver.backend, cache=cache) as session:
         assert_right(session, *case())
         driver.reset()
-        with driver.holding(driver.run):
+        with driver.holding():
             futures = [session.submit(case(number)[0]) for number in range(20)]
             until_sync(lambda: driver[f"inside.{driver.run}"])
             driver["restarts"] = 1

@@ -1,6 +1,7 @@
 """Files that are no models, that are hostile, and that change."""
 
 import io
+import itertools
 import pickle
 import struct
 import zipfile
@@ -118,11 +119,13 @@ def test_a_copy_that_was_left_empty_is_made_again(sim, tmp_path, cache_folder):
         assert_like_onnx_runtime(session, encoded, {"x": X})
 
 
-@pytest.mark.parametrize("device", ["cpu", "nnapi"])
 @pytest.mark.parametrize(
     "name", ["../secret", "a/../../secret", "{}/secret", "link", "door/secret"]
 )
-@pytest.mark.parametrize("holder", ["graph", "branch", "context"])
+@pytest.mark.parametrize(
+    ("holder", "device"),
+    [*itertools.product(["graph", "branch"], ["cpu", "nnapi"]), ("context", "auto")],
+)
 def test_a_model_cannot_name_a_file_outside_its_folder(sim, tmp_path, device, name, holder):
     name, folder = name.format(tmp_path), tmp_path / "inside"
     (folder / "a").mkdir(parents=True)
@@ -133,7 +136,6 @@ def test_a_model_cannot_name_a_file_outside_its_folder(sim, tmp_path, device, na
     if holder == "context":
         settings = {"source": "QNN", "embed_mode": 0, "ep_cache_context": name}
         model.graph.node[0].CopyFrom(node("EPContext", ["x"], ["y"], **settings))
-        device = "auto"
     else:
         graph = model.graph.node[-1].attribute[0].g if holder == "branch" else model.graph
         onnx.external_data_helper.set_external_data(graph.initializer[0], name)

@@ -192,3 +192,11 @@ def test_a_missing_batch_axis_is_pointed_out(mlp):
 def test_a_timeout_of_nan_is_refused(mlp):
     with pytest.raises(ValueError, match="NaN"):
         mlp.run_sync(np.zeros((1, 64)), timeout=float("nan"))
+
+
+@pytest.mark.parametrize("shape", [(100, 151, 3), (333, 200), (2, 70, 90, 4)])
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+def test_a_transposed_array_that_is_packed_in_several_strips(shape, dtype):
+    array = np.random.default_rng(0).integers(0, 256, shape).astype(dtype)
+    for view in (array.T, np.moveaxis(array, -1, 0), np.moveaxis(array[..., ::-1], -1, 0)):
+        np.testing.assert_array_equal(echo(view, dtype), view, strict=True)

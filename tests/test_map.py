@@ -11,7 +11,7 @@ import npuasync
 from support.batched_models import counter
 from support.checks import row
 from support.onnx_models import repeated_matmul
-from support.shim import until
+from support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -150,7 +150,7 @@ async def test_an_error_comes_after_the_results_before_it(
             await anext(results)
 
 
-async def test_a_failed_run_cancels_the_rest(shim, add_one, as_source):
+async def test_a_failed_run_ends_the_map(shim, add_one, as_source):
     async with await npuasync.compile(add_one) as session:
         with shim.holding():
             source = as_source(map(row, itertools.count()))

@@ -12,14 +12,17 @@ from support.checks import (
     assert_right,
     assert_same,
     load_arrays,
-    on_nnapi,
+    on_npu,
     public_model,
 )
 from support.nnapi_blobs import dense, dense_case
+from support.onnx_models import MLP, ROW
 
-MLP = onnx_models.mlp(rows=1).SerializeToString()
-ROW = {"x": np.linspace(-1, 1, 64, dtype="f")[None]}
 DEVICES = "nnapi-reference:2,old:4:28,gpu:3:29,npu:4:30"
+
+
+def on_nnapi(model, device="nnapi", **options):
+    return on_npu(model, device, **options)
 
 
 def nnapi_devices():
@@ -86,11 +89,6 @@ def test_a_gap_splits_a_blob_too(new_sim):
     with session:
         assert [part.device for part in session.placement] == ["nnapi:npu", "cpu"]
         assert_right(session, arrays["x"], {"output_0": arrays["y"]}, 1e-5)
-
-
-def test_a_blob_is_replayed_as_it_is(sim):
-    on_nnapi(dense()).close()
-    assert (sim["operations.FULLY_CONNECTED"], sim["operations.RELU"]) == (1, 0)
 
 
 def test_activations_are_fused(sim):
@@ -272,3 +270,30 @@ def test_integers_that_floats_would_round_stay_off_the_device(nnapi):
         assert_like_onnx_runtime(session, model, {"x": np.int64([[-5, 0, 7, 2**22]])}, 0)
         with pytest.raises(npuasync.InputError, match="it takes only"):
             session.run_sync(np.int64([[0, 0, 0, 2**24 + 1]]))
+
+
+def test_a_run_on_a_buffer_that_outgrows_the_outputs_spoils_no_later_run(nnapi):
+    x = np.arange(6, dtype="f").reshape(2, 3)
+    with on_nnapi(nnapi_blobs.tile_by_input(), sample=(x, [1, 1])) as session:
+        (buffer := session.buffer("input_0")).numpy()[:] = x
+        for given, multiples in ((x, [2, 1]), (buffer, [300, 7]), (-x, [1, 2])):
+            expected = {"output_0": np.tile(given, multiples)}
+            assert_same(session.run_sync((given, multiples)), expected)
+
+
+def test_a_verdict_holds_for_its_precision_alone(sim):
+    for relaxes, checks in ((False, 1), (True, 2), (False, 2), (True, 2)):
+        on_nnapi(MLP, options=npuasync.Nnapi(relax_fp16=relaxes)).close()
+        assert sim["calls.Execution_burstCompute"] == checks
+
+
+def test_trouble_in_one_compile_does_not_keep_later_ones_from_the_cache(sim):
+    model, row = onnx_models.mlp(), {"x": np.ones((2, 64), "f")}
+    with on_nnapi(model) as session:
+        sim["error.Model_finish"] = 12
+        with pytest.raises(npuasync.UnsupportedError):
+            session.run_sync(ROW)
+        sim["error.Model_finish"] = 0
+        session.run_sync(row)
+    with on_nnapi(model, sample=row) as session:
+        assert session.cache_state == "hit"

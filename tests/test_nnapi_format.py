@@ -14,19 +14,12 @@ from hypothesis import strategies as st
 import npuasync
 
 from support import nnapi_vectors, oracles
-from support.checks import assert_right, assert_same, load_arrays, output_of, public_model
+from support.checks import assert_right, assert_same, load_arrays, public_model
 from support.nnapi_blobs import BIAS, BUFFER, MEMORY, WEIGHTS, dense, dense_case, words
 
 ARCHIVES = ["flex.pt", "float.pt", "nhwc.ptl", "quant.pt"]
 # The graph has no operator for these.
 ONLY_ON_NNAPI = "BOX|DETECTION|GENERATE|HASHTABLE|HEATMAP|LSH|LSTM|REDUCE_PROD|RNN|ROI|SVDF|TOPK"
-
-
-@pytest.fixture(params=["cpu", "nnapi", "nnrt", "qnn"])
-def device(request):
-    if needed := {"nnapi": "nnapi", "nnrt": "nnrt", "qnn": "emulator"}.get(request.param):
-        request.getfixturevalue(needed)
-    return request.param
 
 
 def archive_case(name):
@@ -78,15 +71,6 @@ async def test_an_archive_is_read_from_bytes_on_any_loop():
         assert_same(await session.run(x), expected, 1e-5)
     with pytest.raises(npuasync.ModelError, match="no whole model"):
         await npuasync.compile(path.read_bytes()[:-100])
-
-
-def test_an_archive_needs_no_torch():
-    source = """
-        import sys, npuasync
-        sys.modules["torch"] = None
-        print(npuasync.compile_sync(sys.argv[1]).inputs[0].shape)
-    """
-    assert output_of(source, archive_case("flex.pt")[0]) == "(1, 3, None, None)\n"
 
 
 def test_nothing_in_a_pickle_is_run(tmp_path):

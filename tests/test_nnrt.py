@@ -4,7 +4,6 @@ import logging
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +13,10 @@ from npuasync import _libraries
 
 from support import onnx_models, oracles, tflite_operators
 from support.checks import assert_like_onnx_runtime, assert_right, on_npu, output_of
+from support.onnx_models import MLP, ROW
 from support.onnx_operators import Draw
+from support.oracles import FIXTURES
 
-MLP = onnx_models.mlp(rows=1).SerializeToString()
-ROW = {"x": np.linspace(-1, 1, 64, dtype="f")[None]}
 OPTIONS = {"options": npuasync.Nnrt(relax_fp16=True, priority="high"), "performance": "burst"}
 
 
@@ -268,6 +267,6 @@ def test_a_failed_call_falls_back_and_is_not_remembered(nnrt_sim, call):
 
 
 def test_a_stored_file_of_version_1(nnrt_sim):
-    with on_nnrt(Path(__file__).with_name("fixtures") / "version1-nnrt.npuasync") as session:
+    with on_nnrt(FIXTURES / "version1-nnrt.npuasync") as session:
         assert (session.cache_state, nnrt_sim["priority"]) == ("hit", 1)
         assert_like_onnx_runtime(session, onnx_models.mlp((64, 8, 4), rows=1), ROW, 1e-5)

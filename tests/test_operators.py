@@ -31,16 +31,15 @@ ROWS = [
 ]
 
 
-def compare(device, table, row, seed, storage):
+@functools.cache
+def case_and_answer(table, row, seed, storage):
     model, inputs = table.case(row, seed, storage)
-    expected = ENGINES[table](model, inputs)
-    try:
-        session = on_npu(model, device, cache=False, sample=inputs)
-    except npuasync.UnsupportedError as error:
-        if device != "qnn" and re.search(LACKING, str(error)):
-            pytest.skip(f"{device} has no such operation")
-        raise
-    with session:
+    return model, inputs, ENGINES[table](model, inputs)
+
+
+def compare(device, table, row, seed, storage):
+    model, inputs, expected = case_and_answer(table, row, seed, storage)
+    with on_npu(model, device, cache=False, sample=inputs) as session:
         is_exact = all(it.dtype.kind != "f" and not it.quantization for it in session.outputs)
         assert_right(
             session, inputs, expected, 0 if is_exact else 0.03 if "float" in storage else 0.06
@@ -49,8 +48,15 @@ def compare(device, table, row, seed, storage):
 
 @pytest.mark.parametrize(("table", "row", "storage"), ROWS)
 def test_an_operator(npu, table, row, storage):
+    refusals = []
     for seed in SEEDS:
-        compare(npu, table, row, seed, storage)
+        try:
+            compare(npu, table, row, seed, storage)
+        except npuasync.UnsupportedError as error:
+            refusals.append(str(error))
+    assert [it for it in refusals if npu == "qnn" or not re.search(LACKING, it)] == []
+    if len(refusals) == len(SEEDS):
+        pytest.skip(f"{npu} has no such operation")
 
 
 @pytest.mark.parametrize("level", [29, 30])
@@ -192,6 +198,8 @@ QUIRKS = {
 
 @pytest.mark.parametrize("quirk", QUIRKS)
 def test_a_quirk_of_the_driver(npu, quirk):
+    if npu != "qnn" and quirk in ("large arc tangent", "zero beside 16 bits"):
+        pytest.skip(f"{npu} has no such operation")
     compare(npu, onnx_operators, QUIRKS[quirk], 0, "float32")
 
 
@@ -225,6 +233,9 @@ def test_a_lookalike(npu, name):
 
 @pytest.mark.parametrize("storage", ["int8", "int16"])
 def test_a_clip_at_the_top_of_a_quantized_range(npu, storage):
+    if npu != "qnn" and storage == "int16":
+        pytest.skip(f"{npu} has no such operation")
+
     def row(d):
         fields = {"padding": 1, "strideH": 1, "strideW": 1, "filterHeight": 3, "filterWidth": 3}
         d.AVERAGE_POOL_2D(
@@ -237,9 +248,14 @@ def test_a_clip_at_the_top_of_a_quantized_range(npu, storage):
     compare(npu, tflite_operators, row, 0, storage)
 
 
-def test_onnx_node_suite(npu):
+@pytest.fixture(scope="module")
+def node_cases():
+    return list(node_suite.cases())
+
+
+def test_onnx_node_suite(npu, node_cases):
     outcomes = collections.defaultdict(list)
-    for case in node_suite.cases():
+    for case in node_cases:
         try:
             session = on_npu(case.model, npu, cache=False)
         except npuasync.UnsupportedError as error:

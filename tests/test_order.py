@@ -8,13 +8,7 @@ from npuasync import Batching
 
 from support.batched_models import counter, device_busy
 from support.checks import on_qnn, row
-from support.shim import until, until_sync
-
-
-@pytest.fixture
-def shim(shim):
-    shim.run = "graphExecute"
-    return shim
+from support.waiting import until, until_sync
 
 
 def test_a_higher_priority_goes_first_and_equals_keep_their_order(shim, add_one):

@@ -1,5 +1,8 @@
 """What the device cannot run goes to the CPU, and the caller is told."""
 
+import os
+import warnings
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -8,9 +11,17 @@ import npuasync
 from npuasync import Qnn, UnsupportedError
 
 from support import onnx_models, oracles, tflite_models
-from support.checks import assert_like_onnx_runtime, assert_right, on_qnn, output_of, partly_on_qnn
+from support.checks import (
+    assert_like_onnx_runtime,
+    assert_right,
+    on_npu,
+    on_qnn,
+    output_of,
+    partly_on_qnn,
+)
 from support.onnx_models import node, value
 from support.onnx_operators import Draw
+from support.waiting import until_sync
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
@@ -264,13 +275,13 @@ def test_performance_changes_on_a_live_session(shim, sim, add_one, mlp):
     with pytest.raises(ValueError, match="performance must be"):
         mlp.set_performance_sync("fast")
     with (
-        on_qnn(onnx_models.add_one(), "nnapi") as session,
+        on_npu(onnx_models.add_one(), "nnapi") as session,
         pytest.raises(npuasync.UnsupportedError, match="compiles the performance mode in"),
     ):
         session.set_performance_sync("burst")
 
 
-def test_weights_that_are_listed_as_inputs_fold_and_a_product_keeps_its_nodes(emulator):
+def test_weights_that_are_listed_as_inputs_fold_and_a_product_keeps_its_nodes():
     nodes = [
         onnx_models.node("Asinh", ["w"], ["folded"]),
         onnx_models.node("MatMul", ["x", "folded"], ["product"]),
@@ -281,3 +292,41 @@ def test_weights_that_are_listed_as_inputs_fold_and_a_product_keeps_its_nodes(em
     model = onnx_models.model(nodes, inputs, [onnx_models.value("y", None)], weights)
     with on_qnn(model) as session:
         assert [node.op for node in session.placement[0].nodes] == ["MatMul", "Add"]
+
+
+def test_a_split_model_has_two_requests_at_work_and_a_whole_one_has_one(driver):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("it needs two cores")
+    split = onnx_models.mlp((256, 256, 256), rows=1)
+    split.graph.node.append(node("NonZero", ["y"], ["found"]))
+    split.graph.output.append(value("found", None, "int64"))
+    for model, at_once in ((split, 2), (onnx_models.mlp((256, 256), rows=1), 1)):
+        with warnings.catch_warnings(action="ignore", category=npuasync.FallbackWarning):
+            session = on_npu(model, driver.backend, fallback=True)
+        with session, driver.holding():
+            for _ in range(3):
+                session.submit(np.ones((1, 256), "f"))
+            until_sync(lambda it=session, count=at_once: it.stats().running == count)
+            assert session.stats().queued == 3 - at_once
+
+
+def test_a_name_inside_a_branch_is_no_read_of_a_later_value(nnrt):
+    def branch(op):
+        nodes = [node(op, ["a"], ["t"]), node("Neg", ["t"], [op])]
+        return helper.make_graph(nodes, op, [], [value(op, [1, 256])])
+
+    nodes = [
+        node("MatMul", ["x", "w"], ["a"]),
+        node("If", ["go"], ["b"], then_branch=branch("Sin"), else_branch=branch("Cos")),
+        node("MatMul", ["b", "w"], ["t"]),
+        node("Relu", ["t"], ["y"]),
+    ]
+    inputs = [value("x", [1, 256]), value("go", [], "bool")]
+    model = onnx_models.model(nodes, inputs, [value("y", [1, 256])], {"w": np.eye(256, dtype="f")})
+    with pytest.warns(npuasync.FallbackWarning):
+        session = on_npu(model, "nnrt", fallback=True)
+    with session:
+        assert [part.device == "cpu" for part in session.placement] == [False, True, False]
+        assert_like_onnx_runtime(
+            session, model, {"x": np.ones((1, 256), "f"), "go": np.array(True)}
+        )

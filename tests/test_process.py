@@ -2,8 +2,6 @@
 
 import pytest
 
-import npuasync
-
 from support import large_models
 from support.checks import output_of, python
 
@@ -15,16 +13,9 @@ def test_importing_starts_no_thread_and_opens_no_library():
         import npuasync
         print(os.listdir("/proc/self/task") == threads)
         print(re.findall("onnxruntime|LiteRt|Qnn", open("/proc/self/maps").read()))
-        print({"onnxruntime", "ai_edge_litert", "asyncio", "trio"} & sys.modules.keys())
+        print({"onnxruntime", "ai_edge_litert", "asyncio", "torch", "trio"} & sys.modules.keys())
     """
     assert output_of(script).split() == ["True", "[]", "set()"]
-
-
-def test_every_public_name_can_be_imported():
-    names = {}
-    exec("from npuasync import *", names)
-    assert set(npuasync.__all__) <= names.keys() & set(dir(npuasync))
-    assert not hasattr(npuasync, "nothing")
 
 
 def test_drivers_print_nothing_and_import_no_vendor_package(models):

@@ -12,7 +12,7 @@ import pytest
 import npuasync
 
 from support.checks import row
-from support.shim import until
+from support.waiting import until
 
 pytestmark = pytest.mark.anyio
 

@@ -11,7 +11,7 @@ import npuasync
 from support import large_models, onnx_models, oracles, tflite_models
 from support.checks import on_npu, output_of
 from support.large_models import X
-from support.shim import until_sync
+from support.waiting import until_sync
 
 
 @pytest.mark.parametrize("chain", ["onnx_chain", "tflite_chain", "nnapi_chain"])
@@ -38,10 +38,11 @@ def test_a_model_of_very_many_parts_keeps_the_largest_on_the_device(nnrt_sim):
 def test_a_model_of_over_two_gigabytes(sim, tmp_path, tables, copies):
     path = getattr(large_models, tables)(tmp_path, count=7, rows=80 << 10)
     script = """
-        import re, sys, warnings, npuasync
+        import os, re, sys, warnings, npuasync
         warnings.simplefilter("ignore")
         with npuasync.compile_sync(sys.argv[1], device="nnapi") as session:
             assert "over 2 GiB" in session.placement[0].nodes[0].reason
+            os.rename(sys.argv[1], sys.argv[1] + ".moved")
             print(*(session.run_sync([row])["y"].mean() for row in (0, (80 << 10) - 1)))
         print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
     """
@@ -50,8 +51,7 @@ def test_a_model_of_over_two_gigabytes(sim, tmp_path, tables, copies):
     assert peak_kib * 1024 < copies * 7 * (320 << 20) + (100 << 20)
 
 
-@pytest.mark.parametrize("device", ["cpu", "qnn", "nnapi", "nnrt"])
-def test_a_hundred_sessions_share_their_threads(emulator, sim, nnrt_sim, device):
+def test_a_hundred_sessions_share_their_threads(device):
     """Lone, slow requests are those for which a CPU engine goes wide."""
     models = [
         onnx_models.mlp((256, 256), rows=None if device == "cpu" else 1).SerializeToString(),
@@ -88,3 +88,21 @@ def test_requests_that_expire_or_are_refused_leave_no_memory(tmp_path):
     """
     (tmp_path / "model").write_bytes(onnx_models.identity("float32", ["rows", 1 << 16]))
     assert int(output_of(script, tmp_path / "model")) < 20
+
+
+def test_the_copies_of_large_inputs_are_given_back_once_requests_stop():
+    script = """
+        import sys, time, numpy, psutil, npuasync
+        session = npuasync.compile_sync(bytes.fromhex(sys.argv[1]))
+        frame, held = numpy.ones((10_000, 1000), "f"), lambda: psutil.Process().memory_info().rss
+        session.run_sync(frame)
+        before = held()
+        for number in range(5):
+            futures = [session.submit(frame * (number + i)) for i in range(3)]
+            assert [it.result()["y"].item() for it in futures] == [number + i for i in range(3)]
+        while held() > before + frame.nbytes / 2:
+            time.sleep(0.01)
+    """
+    ends = [onnx_models.value("x", None)], [onnx_models.value("y", None)]
+    model = onnx_models.encoded([onnx_models.node("ReduceMin", ["x"], ["y"])], *ends)
+    assert output_of(script, model.hex()) == ""

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import re
 import zlib
 
 import fastapi
@@ -20,8 +21,8 @@ from support import onnx_models, oracles, tflite_models
 from support.checks import assert_same, row
 from support.onnx_models import encoded, node, value
 from support.serving import answer_of, request, serving
-from support.shim import until_sync
 from support.tflite_models import DTYPES
+from support.waiting import until_sync
 
 MLP = onnx_models.mlp().SerializeToString()
 PAIR = encoded(
@@ -196,8 +197,7 @@ def test_bad_input_is_400_with_its_cause(client, cause):
     body, headers = BAD[cause]
     status, answer = client(INFER, body, **headers)
     assert status == 400
-    with pytest.raises(ValueError, match=cause):
-        raise ValueError(answer["error"])
+    assert re.search(cause, answer["error"])
 
 
 def test_other_refusals_are_json_too(client):

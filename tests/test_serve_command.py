@@ -13,7 +13,7 @@ import pytest
 
 from support import cluster, onnx_models
 from support.serving import Client, answer_of, request
-from support.shim import until_sync
+from support.waiting import until_sync
 
 SERVE = [sys.executable, "-m", "npuasync", "serve", "--port", "0"]
 

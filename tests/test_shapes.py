@@ -156,3 +156,10 @@ def test_a_request_of_an_impossible_shape_changes_nothing():
         with pytest.raises(npuasync.NpuError, match="cannot be reshaped"):
             session.run_sync(np.ones(33))
         assert session.device == "qnn:htp"
+
+
+def test_a_placeholder_name_gives_no_other_input_its_sizes():
+    ends = [value(name, ["?", "?"]) for name in "aby"]
+    model = encoded([node("Add", ["a", "b"], ["y"])], ends[:2], ends[2:])
+    with pytest.raises(npuasync.InputError, match='"b" has free dimensions'):
+        on_qnn(model, shapes={"a": (1, 128)})

@@ -11,7 +11,7 @@ from support import oracles, tflite_models
 from support.batched_models import lstm
 from support.checks import assert_same, on_qnn, public_model, row
 from support.onnx_models import encoded, node, value
-from support.shim import until
+from support.waiting import until
 
 TOTAL = {"y": "total"}
 
@@ -56,10 +56,7 @@ async def test_concurrent_streams_do_not_see_each_other(batching):
 
 
 @pytest.mark.filterwarnings("ignore::npuasync.FallbackWarning")
-@pytest.mark.parametrize("device", ["cpu", "qnn", "nnapi", "nnrt"])
-def test_interleaved_streams_of_an_lstm_match_the_interpreter(device, request):
-    if device != "cpu":
-        request.getfixturevalue("emulator" if device == "qnn" else device)
+def test_interleaved_streams_of_an_lstm_match_the_interpreter(device):
     path = public_model("dtln_lstm_int8.tflite")
     clips = np.random.default_rng(0).integers(-128, -60, (2, 12, 1, 1, 257), "int8")
     expected = [list(steps_of_the_interpreter(path.read_bytes(), clip)) for clip in clips]
@@ -138,6 +135,8 @@ def test_a_large_state_is_not_copied_and_cannot_be_changed():
     with npuasync.compile_sync(adder(width=100_000)) as session, session.stream(TOTAL) as stream:
         assert not stream.run_sync(row(1, 100_000))["y"].flags.writeable
         assert stream.run_sync(row(1, 100_000))["y"][0, -1] == 2
+        # Each step copies its own integers, and none the state.
+        assert session.stats().bytes_copied == 2 * row(1, 100_000).nbytes
 
 
 def test_a_state_is_requantized_and_starts_at_a_real_zero():

@@ -243,3 +243,14 @@ def test_sizes_that_the_data_chooses_may_shrink():
             assert session.run_sync(np.arange(16) < count)["y"].ravel().tolist() == list(
                 range(count)
             )
+
+
+@pytest.mark.parametrize("op", ["SPLIT", "SPLIT_V"])
+def test_a_split_of_integers_has_fixed_sizes_and_so_reaches_a_device(op, npu):
+    b = Builder()
+    x, axis = b.input("x", [2, 6], "int32"), b.constant(np.array(1, "i"))
+    operands = [axis, x] if op == "SPLIT" else [x, b.constant(np.int32([3, 3])), axis]
+    halves = [b.output(name, [2, 3], "int32") for name in "yz"]
+    b.op(op, operands, halves, f"{op.title().replace('_', '')}Options", numSplits=2)
+    inputs = {"x": np.arange(12, dtype="i").reshape(2, 6)}
+    assert_runs_match(b.encode(), [inputs], device=npu, fallback=False)

@@ -20,7 +20,7 @@ fn read(blob: Bytes) -> Result<()> {
     let inputs = model.specs(&model.inputs);
     let program = model.program(&sample::guess(&inputs, &vec![None; inputs.len()]))?;
     model.extract(&program, &program.inputs, &program.outputs);
-    if let Ok(graph) = program.graph_between(&program.inputs, &program.outputs) {
+    if let Ok(graph) = program.graph() {
         onnx::write(&graph).ok();
     }
     Ok(())

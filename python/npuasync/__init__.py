@@ -1,13 +1,12 @@
 """Await model inference on an NPU or the CPU, from asyncio, trio or threads."""
 
-import importlib as _importlib
 import os as _os
-import typing as _typing
 
 from npuasync import _core
 from npuasync._buffer import Buffer
 from npuasync._compile import compile, compile_sync
 from npuasync._core import __version__
+from npuasync._devices import Device, devices, devices_sync
 from npuasync._errors import (
     ClosedError,
     DeviceError,
@@ -21,37 +20,14 @@ from npuasync._errors import (
 )
 from npuasync._future import Future
 from npuasync._options import Batching, Nnapi, Nnrt, Qnn
+from npuasync._placement import Node, Partition, Placement
+from npuasync._profile import Profile, Span
 from npuasync._pytorch.model import NnapiModel
 from npuasync._session import Session
 from npuasync._specs import Quantization, TensorSpec
-
-if _typing.TYPE_CHECKING:
-    from npuasync._devices import Device, devices, devices_sync
-    from npuasync._placement import Node, Partition, Placement
-    from npuasync._profile import Profile, Span
-    from npuasync._stats import Latency, Stats
-    from npuasync._stream import Stream
-    from npuasync._verify import Comparison, Report, verify, verify_sync
-else:
-    # Imported on first use, as their classes would double the time that this import takes.
-    _LATE = {
-        "_devices": ["Device", "devices", "devices_sync"],
-        "_placement": ["Node", "Partition", "Placement"],
-        "_profile": ["Profile", "Span"],
-        "_stats": ["Latency", "Stats"],
-        "_stream": ["Stream"],
-        "_verify": ["Comparison", "Report", "verify", "verify_sync"],
-    }
-
-    def __getattr__(name):
-        for module, names in _LATE.items():
-            if name in names:
-                return getattr(_importlib.import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__():
-        return sorted({*globals(), *__all__})
-
+from npuasync._stats import Latency, Stats
+from npuasync._stream import Stream
+from npuasync._verify import Comparison, Report, verify, verify_sync
 
 __all__ = [
     "Batching",

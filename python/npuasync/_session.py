@@ -3,13 +3,14 @@
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Literal, Self, final
+from typing import Literal, Self, final
 
 from npuasync import _core
 from npuasync._buffer import Buffer, Out, allocate
 from npuasync._errors import InputError
 from npuasync._future import Future, Outputs
 from npuasync._loops.bridge import current_bridge
+from npuasync._map import Source, mapping
 from npuasync._options import (
     Batching,
     Performance,
@@ -18,15 +19,11 @@ from npuasync._options import (
     check_count,
     check_performance,
 )
+from npuasync._placement import Placement, placement_from_core
+from npuasync._profile import Profile
 from npuasync._specs import TensorSpec, spec_from_core
-
-# Each of these is imported by the method that needs it, so that programs start sooner.
-if TYPE_CHECKING:
-    from npuasync._map import Source
-    from npuasync._placement import Placement
-    from npuasync._profile import Profile
-    from npuasync._stats import Stats
-    from npuasync._stream import Stream
+from npuasync._stats import Stats, stats_from_core
+from npuasync._stream import Stream
 
 _CONCURRENCY_OF_SMALL_ITEMS = 16
 
@@ -59,10 +56,8 @@ class Session:
         return self._core.device
 
     @property
-    def placement(self) -> "Placement":
+    def placement(self) -> Placement:
         """Where each node runs, for the shapes that were compiled last. It prints as a table."""
-        from npuasync._placement import placement_from_core
-
         return placement_from_core(self._core.placement)
 
     @property
@@ -81,15 +76,11 @@ class Session:
         axes, max_size, max_wait = self._core.batching or ({}, 1, 0)
         return Batching(max_size, max_wait, axes) if axes else None
 
-    def stats(self) -> "Stats":
-        from npuasync._stats import stats_from_core
-
+    def stats(self) -> Stats:
         return stats_from_core(self._core.stats())
 
-    def profile(self) -> "Profile":
+    def profile(self) -> Profile:
         """Records the spans of each request in a `with` block."""
-        from npuasync._profile import Profile
-
         return Profile(self._core)
 
     async def run(
@@ -126,7 +117,7 @@ class Session:
 
     def map(
         self,
-        source: "Source",
+        source: Source,
         *,
         concurrency: int | None = None,
         ordered: bool = True,
@@ -144,8 +135,6 @@ class Session:
             ordered: With False, results come as they are ready, each with its item's `index`.
             timeout: For each item, from when it is read.
         """
-        from npuasync._map import mapping
-
         if isinstance(source, Mapping):
             raise TypeError("map takes an iterable of requests, and a mapping is one request")
         least = 2 * self._core.capacity if concurrency is None else concurrency
@@ -159,7 +148,7 @@ class Session:
 
     def stream(
         self, state: Mapping[str, str] | None = None, initial: Mapping[str, object] | None = None
-    ) -> "Stream":
+    ) -> Stream:
         """For runs that carry state, which no other stream or run sees. Use it in a `with`.
 
         Args:
@@ -167,8 +156,6 @@ class Session:
                 TFLite model's variables are carried as well.
             initial: Values for those inputs. By default they are zeros, with free dimensions of 1.
         """
-        from npuasync._stream import Stream
-
         return Stream(self, state or {}, initial or {})
 
     def buffer(self, name: str, shape: Sequence[int] | None = None) -> Buffer:

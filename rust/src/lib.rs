@@ -4,6 +4,7 @@
 //! `tensor`.
 
 pub mod backends;
+mod disk;
 pub mod error;
 pub mod formats;
 pub mod graph;

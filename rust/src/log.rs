@@ -4,9 +4,8 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::sync::Mutex;
-
 use crate::process::PerProcess;
+use crate::sync::Mutex;
 
 const LINES_KEPT: usize = 1024;
 const LINES_PER_ERROR: usize = 12;

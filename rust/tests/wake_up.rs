@@ -16,10 +16,9 @@ use std::sync::Arc;
 
 use loom::sync::mpsc::{Receiver, channel};
 use loom::thread::spawn;
+use mailbox::Mailbox;
 use npuasync::error::{self, Error};
 use npuasync::process;
-
-use mailbox::Mailbox;
 use promise::Promise;
 
 mod sync {

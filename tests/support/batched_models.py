@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from support.onnx_models import encoded, node, value
-from support.shim import until_sync
+from support.waiting import until_sync
 
 TABLE = np.random.default_rng(0).normal(size=(50, 16)).astype("f")
 PAD = {"ids": 0, "mask": 0}
@@ -57,7 +57,7 @@ def lstm(names=("time", "lanes")):
 @contextlib.contextmanager
 def device_busy(driver, session, inputs):
     """What is submitted meanwhile waits in the queue."""
-    with driver.holding(driver.run):
+    with driver.holding():
         first = session.submit(inputs)
         until_sync(lambda: driver[f"inside.{driver.run}"] == 1)
         yield

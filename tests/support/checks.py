@@ -34,10 +34,6 @@ def on_qnn(model, device="qnn", **options):
     return on_npu(model, device, **options)
 
 
-def on_nnapi(model, device="nnapi", **options):
-    return on_npu(model, device, **options)
-
-
 def partly_on_qnn(model, match=None, **options):
     with pytest.warns(npuasync.FallbackWarning, match=match) as warned:
         session = on_qnn(model, fallback=True, **options)

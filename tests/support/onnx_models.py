@@ -37,6 +37,10 @@ def mlp(widths=(64, 64, 10), rows="rows", seed=0):
     return model(nodes, [value("x", [rows, widths[0]])], [value("y", [rows, widths[-1]])], weights)
 
 
+MLP = mlp(rows=1).SerializeToString()
+ROW = {"x": np.linspace(-1, 1, 64, dtype="f")[None]}
+
+
 def identity(dtype="float32", shape=None):
     ends = [value(name, shape, dtype) for name in "xy"]
     return encoded([node("Identity", ["x"], ["y"])], ends[:1], ends[1:])

@@ -9,7 +9,7 @@ import npuasync
 
 from support import onnx_operators, tflite_operators
 from support.checks import on_npu
-from support.shim import SIMULATORS
+from support.drivers import SIMULATORS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 BACKENDS = ("qnn", "nnapi", "nnrt")

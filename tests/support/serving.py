@@ -8,7 +8,7 @@ import threading
 
 import uvicorn
 
-from support.shim import until_sync
+from support.waiting import until_sync
 
 
 class Client:

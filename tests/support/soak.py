@@ -21,7 +21,8 @@ import psutil
 import npuasync
 
 from support import onnx_models, tflite_models
-from support.shim import Shim, is_holding, until_sync
+from support.drivers import Driver, is_holding
+from support.waiting import until_sync
 
 CALLERS = 32
 # The codes for a failed run and for a lost device.
@@ -151,6 +152,6 @@ class Soak:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", npuasync.FallbackWarning)
     rounds, requests = map(int, sys.argv[1:])
-    soak = Soak({name: Shim(os.environ[f"NPUASYNC_{name.upper()}_LIBRARY"]) for name in FAULTS})
+    soak = Soak({name: Driver(os.environ[f"NPUASYNC_{name.upper()}_LIBRARY"]) for name in FAULTS})
     levels = [(asyncio.run(soak.round(requests)), soak.rest())[1] for _ in range(rounds)]
     print(json.dumps([levels, soak.outcomes]))

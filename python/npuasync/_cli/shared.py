@@ -24,7 +24,7 @@ def compile_options(options: argparse.Namespace, **overrides: object) -> dict[st
     return {"device": options.device, "graph": options.graph, "options": vendor} | overrides
 
 
-def placement_report(placement: "npuasync.Placement") -> dict[str, Any]:
+def placement_report(placement: npuasync.Placement) -> dict[str, Any]:
     return {"placement": [asdict(partition) for partition in placement], "check": placement.check}
 
 

@@ -7,6 +7,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from npuasync._loops.on_asyncio import connect
+from npuasync._loops.on_trio import TrioBridge
+
 if TYPE_CHECKING:
     from npuasync._core import Call
 
@@ -43,17 +46,7 @@ def current_bridge() -> Bridge:
         return bridge
     if loop is None:
         raise RuntimeError("this needs a running asyncio or trio loop; threads have the sync forms")
-    bridge = _connect(loop, is_trio)
+    # In an empty context, so that the loop does not keep this caller's variables for ever.
+    bridge = TrioBridge(loop) if is_trio else contextvars.Context().run(connect, loop)
     _bridges[id(loop)] = weakref.ref(bridge, partial(_bridges.pop, id(loop)))
     return bridge
-
-
-def _connect(loop: Any, is_trio: bool) -> Bridge:
-    if is_trio:
-        from npuasync._loops.on_trio import TrioBridge
-
-        return TrioBridge(loop)
-    from npuasync._loops.on_asyncio import connect
-
-    # In an empty context, so that the loop does not keep this caller's variables for ever.
-    return contextvars.Context().run(connect, loop)

@@ -1,28 +1,23 @@
 """The bridge to an asyncio loop. Where the loop can watch a socket, that is the port itself."""
 
-import asyncio
-import concurrent.futures
-import socket
-from asyncio import AbstractEventLoop
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from npuasync._core import Port
-from npuasync._loops.bridge import Bridge
 from npuasync._loops.port import open_port
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Task
+    from socket import socket
+
     from npuasync._core import Call
 
 T = TypeVar("T")
 
 
-class FutureCancelled(asyncio.CancelledError, concurrent.futures.CancelledError):
-    """What a cancelled `Future` raises: the error that asyncio and threads each expect."""
-
-
-def connect(loop: AbstractEventLoop) -> Bridge:
+def connect(loop: "AbstractEventLoop") -> "Port | _ProactorBridge":
     port, reader = open_port(loop)
     try:
         loop.add_reader(reader.fileno(), port.on_bell)
@@ -37,14 +32,14 @@ class _ProactorBridge:
     The task ends whenever nothing is awaited, so that a loop can be closed in silence.
     """
 
-    def __init__(self, loop: AbstractEventLoop, port: Port, reader: socket.socket) -> None:
+    def __init__(self, loop: "AbstractEventLoop", port: Port, reader: "socket") -> None:
         self._loop, self._port, self._reader = loop, port, reader
-        self._listener: asyncio.Task[None] | None = None
+        self._listener: Task[None] | None = None
         vars(loop)["_npuasync_bridge"] = self
 
     async def perform(self, start: "Callable[..., Call[T]]", /, *arguments: Any) -> T:
         call = start(*arguments)
-        done = asyncio.Event()
+        done = sys.modules["asyncio"].Event()
         self._port.watch(call, done.set)
         self._listen()
         try:

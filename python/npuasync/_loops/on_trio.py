@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trio import lowlevel
-
 from npuasync._loops.port import open_port
 
 if TYPE_CHECKING:
@@ -18,11 +16,14 @@ class TrioBridge:
     """A system task reads the socket for as long as trio runs."""
 
     def __init__(self, token: object) -> None:
-        self._token = token
+        from trio import lowlevel
+
+        self._lowlevel, self._token = lowlevel, token
         self._port, self._reader = open_port(None)
         lowlevel.spawn_system_task(self._deliver, name="npuasync")
 
     async def perform(self, start: "Callable[..., Call[T]]", /, *arguments: Any) -> T:
+        lowlevel = self._lowlevel
         await lowlevel.checkpoint_if_cancelled()
         call = start(*arguments)
         task, waiting = lowlevel.current_task(), True
@@ -51,7 +52,7 @@ class TrioBridge:
 
     async def _deliver(self) -> None:
         while True:
-            await lowlevel.wait_readable(self._reader)
+            await self._lowlevel.wait_readable(self._reader)
             with contextlib.suppress(BlockingIOError):
                 self._reader.recv(64)
             self._port.deliver()

@@ -1,16 +1,19 @@
 """A loop's port: workers post results to it, and then make its socket readable."""
 
-import socket
 import weakref
 from typing import TYPE_CHECKING
 
 from npuasync._core import Port
 
 if TYPE_CHECKING:
+    import socket
     from asyncio import AbstractEventLoop
 
 
-def open_port(loop: "AbstractEventLoop | None") -> tuple[Port, socket.socket]:
+def open_port(loop: "AbstractEventLoop | None") -> "tuple[Port, socket.socket]":
+    # The loop has imported it, which a program without one need not.
+    import socket
+
     reader, writer = socket.socketpair()
     reader.setblocking(False)
     writer.setblocking(False)

@@ -10,6 +10,7 @@ from npuasync._compile import Model as Source
 _CPU_ENGINES = ("onnxruntime", "litert")
 
 logger = logging.getLogger("npuasync")
+logger.addHandler(logging.NullHandler())
 
 
 @final

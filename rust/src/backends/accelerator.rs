@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::qnn::Voter;
-use super::{Allocator, Device, Executable};
+use super::{Allocator, Device, Executable, Performance};
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
 use crate::graph::passes::Arithmetic;
@@ -31,9 +30,9 @@ pub trait Accelerator: Send + Sync {
     fn most_taps(&self) -> usize {
         usize::MAX
     }
-    /// `None` where the performance mode is compiled in.
-    fn voter(&self) -> Option<&Voter> {
-        None
+    /// Tells whether it could: the mode may be compiled in.
+    fn set_performance(&self, _: Performance) -> bool {
+        false
     }
     fn compiler(&self) -> Result<Box<dyn Compiler + '_>>;
     /// `id` tells the binary from any other.

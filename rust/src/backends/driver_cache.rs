@@ -12,6 +12,7 @@ use std::time::SystemTime;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::disk::{Locked, create_private};
 use crate::error::{Error, Result};
 use crate::log::{self, Level};
 
@@ -28,7 +29,7 @@ pub struct Folder {
 /// The right to build in a folder, which one thread or process has at a time.
 struct Turn<'f> {
     folder: &'f Path,
-    seal: File,
+    seal: Locked,
     /// Whether it holds what a successful build left. Otherwise it is empty.
     is_whole: bool,
 }
@@ -78,10 +79,7 @@ impl Folder {
     }
 
     fn open(path: PathBuf) -> io::Result<Self> {
-        let mut folders = fs::DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-        folders.recursive(true).create(&path)?;
+        create_private(&path)?;
         let in_use = File::open(&path)?;
         in_use.lock_shared()?;
         in_use.set_modified(SystemTime::now())?;
@@ -99,10 +97,10 @@ impl Folder {
             .create(true)
             .truncate(false)
             .open(self.path.join(SEAL))?;
-        seal.lock()?;
+        let seal = Locked::wait_for(seal)?;
         let (mut turn, mut sealed) =
             (Turn { folder: &self.path, seal, is_whole: false }, Vec::new());
-        turn.seal.read_to_end(&mut sealed)?;
+        turn.seal.0.read_to_end(&mut sealed)?;
         turn.is_whole = turn.digest().is_ok_and(|digest| sealed == digest);
         if !turn.is_whole {
             turn.clear()?;
@@ -131,19 +129,12 @@ impl Turn<'_> {
 
     fn clear(&mut self) -> io::Result<()> {
         self.is_whole = false;
-        self.seal.set_len(0)?;
+        self.seal.0.set_len(0)?;
         self.files()?.into_iter().try_for_each(fs::remove_file)
     }
 
     fn seal(&mut self) -> io::Result<()> {
         let digest = self.digest()?;
-        self.seal.rewind().and_then(|()| self.seal.write_all(&digest))
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        // Closing would not do: a child that was forked meanwhile shares the lock.
-        self.seal.unlock().ok();
+        self.seal.0.rewind().and_then(|()| self.seal.0.write_all(&digest))
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::error::Error as _;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
+use std::ptr::null_mut;
 use std::sync::OnceLock;
-
-use crate::sync::Mutex;
 
 use crate::error::{Error, Result};
 use crate::process::{fork, generation};
+use crate::sync::Mutex;
 
 /// The outcome of the search for a library.
 #[derive(Clone, Debug, Default)]
@@ -67,6 +67,7 @@ macro_rules! functions {
 
         /// Each name with its arguments, and whether it may be absent.
         #[cfg(test)]
+        #[allow(dead_code, reason = "not every library has a header to test against")]
         pub const DECLARED: &[(&str, &[&str], bool)] = &[
             $((concat!($prefix, stringify!($name)), &[$(stringify!($argument)),*], false),)*
             $($((concat!($prefix, stringify!($late)), &[$(stringify!($late_argument)),*], true),)*)?
@@ -74,6 +75,38 @@ macro_rules! functions {
     };
 }
 pub(super) use functions;
+
+type Free = unsafe extern "C" fn(*mut c_void);
+
+/// A handle that is freed on drop.
+pub struct Owned {
+    pub raw: *mut c_void,
+    free: Free,
+}
+
+// SAFETY: handles belong to no thread. One that may not be shared is used through `&mut` or a lock.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+
+impl Owned {
+    /// # Safety
+    /// `free` must be the function that frees what `create` writes.
+    pub unsafe fn create(
+        free: Free,
+        create: impl FnOnce(*mut *mut c_void) -> Result<()>,
+    ) -> Result<Self> {
+        let mut raw = null_mut();
+        create(&mut raw).map(|()| Self { raw, free })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: by the contract of `create`.
+        unsafe { (self.free)(self.raw) }
+    }
+}
 
 /// The started libraries of one kind, by path. A failed start is tried again.
 pub struct Started<T: 'static> {
@@ -89,7 +122,7 @@ fn is_inherited(opened_in: &OnceLock<usize>) -> bool {
     opened_in.get().is_some_and(|&first| first != generation())
 }
 
-/// Its destructors would crash or hang.
+/// Whether a driver was opened before a fork. Its destructors would then crash or hang.
 pub fn has_inherited_a_driver() -> bool {
     is_inherited(&ANY_DRIVER_IN)
 }

@@ -23,13 +23,17 @@ pub use library::{Location, has_inherited_a_driver};
 pub use variables::Variables;
 
 use crate::error::{Error, Result};
-use crate::tensor::{Buffer, DType, Region, TensorRef, TensorSpec, Tensors};
+use crate::tensor::{Buffer, DType, Region, Tensor, TensorRef, TensorSpec, Tensors};
 
 /// A compiled model. Callers have checked the inputs against its specs: drivers do not.
 pub trait Executable: Send + Sync {
     fn inputs(&self) -> &[TensorSpec];
     fn outputs(&self) -> &[TensorSpec];
     fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors>;
+    /// For a run that is no request.
+    fn run_alone(&self, inputs: &[Tensor]) -> Result<Tensors> {
+        self.execute(&inputs.iter().map(Tensor::view).collect::<Vec<_>>(), Load::ALONE)
+    }
     /// Requests have stopped coming, so whatever spins in wait for the next may stop.
     fn rest(&self) {}
 }
@@ -107,6 +111,12 @@ pub struct Device {
     pub is_hardware: bool,
     pub library: String,
     pub version: String,
+}
+
+/// Sorts the likeliest to be an NPU first. `kinds` are a backend's numbers for an accelerator, a
+/// GPU and a CPU.
+fn rank_of_kind(kind: i32, [accelerator, gpu, cpu]: [i32; 3]) -> [bool; 3] {
+    [kind != accelerator, kind != gpu, kind == cpu]
 }
 
 /// Of a backend's devices, the one with this id, or else the first.

@@ -18,10 +18,10 @@ mod glibc {
     use std::ffi::{c_char, c_void};
     use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
-    use crate::sync::Mutex;
     use libc::FILE;
 
     use crate::log::{self, Level};
+    use crate::sync::Mutex;
 
     #[repr(C)]
     struct CookieFunctions {
@@ -56,11 +56,18 @@ mod glibc {
     pub fn capture<T>(backend: &'static str, call: impl FnOnce() -> T) -> T {
         PRINTED.set(Some(Vec::new()));
         count_capture(1);
-        let result = call();
-        count_capture(-1);
-        let printed = PRINTED.take().unwrap_or_default();
-        log::write(backend, Level::Debug, &String::from_utf8_lossy(&printed));
-        result
+        let _ends_even_in_a_panic = Capture(backend);
+        call()
+    }
+
+    struct Capture(&'static str);
+
+    impl Drop for Capture {
+        fn drop(&mut self) {
+            count_capture(-1);
+            let printed = PRINTED.take().unwrap_or_default();
+            log::write(self.0, Level::Debug, &String::from_utf8_lossy(&printed));
+        }
     }
 
     /// Swaps the streams for the first capture and back after the last.

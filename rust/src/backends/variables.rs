@@ -4,14 +4,20 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::sync::Mutex;
 use bytes::Bytes;
+
+use crate::sync::Mutex;
 
 /// By the index of the tensor, which is the same in every part and variant of a model.
 type Values = BTreeMap<usize, Bytes>;
 
-/// For state that cannot be read out: how many steps have changed it, and what holds it.
-type Engine = (u64, Option<Box<dyn Any + Send>>);
+/// State that cannot be read out.
+#[derive(Default)]
+pub struct Hidden {
+    /// How many have changed it.
+    pub steps: u64,
+    pub holder: Option<Box<dyn Any + Send>>,
+}
 
 /// The state of one step. The step before it is left as it was, so a failure changes nothing.
 #[derive(Default)]
@@ -20,7 +26,7 @@ pub struct Variables {
     after: Mutex<Values>,
     /// Counts from 1. Step 0 is the reset state.
     pub step: u64,
-    pub engine: Arc<Mutex<Engine>>,
+    pub hidden: Arc<Mutex<Hidden>>,
 }
 
 impl Variables {
@@ -28,7 +34,7 @@ impl Variables {
     pub fn next(&self) -> Self {
         let mut before = self.before.clone();
         before.extend(self.after.lock().clone());
-        Self { before, after: Mutex::default(), step: self.step + 1, engine: self.engine.clone() }
+        Self { before, after: Mutex::default(), step: self.step + 1, hidden: self.hidden.clone() }
     }
 
     /// `None` for one that is in its reset state.

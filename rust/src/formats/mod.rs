@@ -2,8 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-mod elementwise;
 mod kind;
+mod lite;
 pub mod nnapi;
 pub mod onnx;
 pub mod qnn;

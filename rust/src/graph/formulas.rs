@@ -1,9 +1,7 @@
-//! Functions that several formats have, written in the graph's operators.
+//! Functions that have no operator of their own, written in the graph's operators.
 
-use super::movement::wrap;
-use super::passes::LARGEST_FLOAT;
-use super::{Binary, Op, Padding, Pooling, Reduction, Refusable, Term, Unary, Value, Window};
-use crate::tensor::DType;
+use super::{Binary, Op, Padding, Pooling, Reduction, Refusable, Term, Unary, Window};
+use crate::tensor::{DType, LARGEST_HALF};
 
 /// The matrix for a longer running sum would take more than 8 MB.
 const LONGEST_SUM: usize = 2048;
@@ -35,7 +33,7 @@ impl<'b> Term<'b> {
         self.binary(Binary::Prelu, self.number(slope.into()))
     }
 
-    /// The HTP gets one over a single element wrong.
+    /// The HTP miscomputes a softmax over an axis of size 1.
     pub fn softmax(self, axis: usize, op: Op) -> Self {
         match self.shape()[axis] {
             1 => self * 0.0 + f64::from(op == Op::Softmax),
@@ -75,7 +73,7 @@ impl<'b> Term<'b> {
     /// mask is finite.
     pub fn hidden_rows(self) -> Self {
         let largest = self.reduce(Reduction::Max, &[self.rank() - 1]);
-        (self * 0.0 + largest).binary(Binary::Less, self.number(-LARGEST_FLOAT / 2.0))
+        (self * 0.0 + largest).binary(Binary::Less, self.number(-LARGEST_HALF / 2.0))
     }
 
     /// The same in full precision, for scores of `shape` that are the sum of `addends`. Android's
@@ -83,24 +81,16 @@ impl<'b> Term<'b> {
     pub fn infinite_rows(addends: &[Self], shape: &[usize]) -> Self {
         let is_infinite = |x: &Self| {
             let lowest =
-                if x.value().dtype == DType::F16 { -LARGEST_FLOAT } else { f32::MIN.into() };
+                if x.value().dtype == DType::F16 { -LARGEST_HALF } else { f32::MIN.into() };
             x.binary(Binary::Less, x.number(lowest))
         };
         let either = addends.iter().map(is_infinite).reduce(|a, b| a.binary(Binary::Or, b));
-        either
-            .expect("a sum has an addend")
-            .reduce_truth(Reduction::Min, &[shape.len() - 1])
-            .tile(shape)
+        either.expect("a sum has an addend").reduce(Reduction::Min, &[shape.len() - 1]).tile(shape)
     }
 
     pub fn xor(self, other: Self) -> Self {
         let both = self.binary(Binary::And, other);
         self.binary(Binary::Or, other).binary(Binary::And, both.unary(Unary::Not))
-    }
-
-    /// Whether any element along `axes` is true, or with `Min` all.
-    pub fn reduce_truth(self, reduction: Reduction, axes: &[usize]) -> Self {
-        self.cast(DType::F32).reduce(reduction, axes).cast(DType::Bool)
     }
 
     /// Over the axes from `first` on, which `scale` and `bias` broadcast against.
@@ -201,40 +191,5 @@ impl<'b> Term<'b> {
         range[axis] = depth;
         self.reshape(&shape)
             .binary(Binary::Equal, self.numbers(&range, (0..depth).map(|i| i as f64)))
-    }
-
-    /// The last axis of `indices` holds an index for each of this term's first axes.
-    pub fn gather_nd(self, indices: Self) -> Refusable<Self> {
-        let (shape, places) = (self.shape(), indices.shape());
-        let (&depth, leading) =
-            places.split_last().filter(|(depth, _)| **depth > 0).ok_or("it has no indices")?;
-        let (sizes, rest) = shape.split_at(depth);
-        let indices = match indices.value().reals() {
-            _ if depth == 1 => indices.reshape(leading).as_indices(sizes[0])?,
-            Some(numbers) => {
-                let flat = |place: &[f64]| {
-                    let within =
-                        |flat, (&index, &size)| Ok(flat * size as f64 + wrap(index, size)?);
-                    place.iter().zip(sizes).try_fold(0.0, within)
-                };
-                let flat: Vec<f64> = numbers.chunks(depth).map(flat).collect::<Refusable<_>>()?;
-                self.builder.add(Value::constant(DType::I32, leading, flat))
-            }
-            None => return Err("its indices vary over several axes, and cannot be checked".into()),
-        };
-        Ok(self.reshape(&[&[sizes.iter().product()], rest].concat()).gather(0, indices))
-    }
-
-    /// On a channels-last image.
-    pub fn depth_to_space(self, block: usize) -> Self {
-        let shape = self.shape();
-        let output = [shape[0], shape[1] * block, shape[2] * block, shape[3] / (block * block)];
-        self.moved(Op::DepthToSpace, &[], &output)
-    }
-
-    pub fn space_to_depth(self, block: usize) -> Self {
-        let shape = self.shape();
-        let output = [shape[0], shape[1] / block, shape[2] / block, shape[3] * block * block];
-        self.moved(Op::SpaceToDepth, &[], &output)
     }
 }

@@ -78,7 +78,7 @@ impl Graph {
         uses
     }
 
-    /// Drops the nodes that no output depends on.
+    /// Drops the nodes and inputs that no output depends on.
     pub fn prune(&mut self) {
         let mut needed = vec![false; self.values.len()];
         self.outputs.iter().for_each(|port| needed[port.id] = true);

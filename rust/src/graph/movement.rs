@@ -171,9 +171,44 @@ impl<'b> Term<'b> {
         let wrapped: Refusable<Vec<f64>> = numbers.into_iter().map(|it| wrap(it, size)).collect();
         Ok(self.builder.add(Value::constant(DType::I32, &self.shape(), wrapped?)))
     }
+
+    /// The last axis of `indices` holds an index for each of this term's first axes.
+    pub fn gather_nd(self, indices: Self) -> Refusable<Self> {
+        let (shape, places) = (self.shape(), indices.shape());
+        let (&depth, leading) =
+            places.split_last().filter(|(depth, _)| **depth > 0).ok_or("it has no indices")?;
+        let (sizes, rest) = shape.split_at(depth);
+        let indices = match indices.value().reals() {
+            _ if depth == 1 => indices.reshape(leading).as_indices(sizes[0])?,
+            Some(numbers) => {
+                let flat = |place: &[f64]| {
+                    let within =
+                        |flat, (&index, &size)| Ok(flat * size as f64 + wrap(index, size)?);
+                    place.iter().zip(sizes).try_fold(0.0, within)
+                };
+                let flat: Vec<f64> = numbers.chunks(depth).map(flat).collect::<Refusable<_>>()?;
+                self.builder.add(Value::constant(DType::I32, leading, flat))
+            }
+            None => return Err("its indices vary over several axes, and cannot be checked".into()),
+        };
+        Ok(self.reshape(&[&[sizes.iter().product()], rest].concat()).gather(0, indices))
+    }
+
+    /// On a channels-last image.
+    pub fn depth_to_space(self, block: usize) -> Self {
+        let shape = self.shape();
+        let output = [shape[0], shape[1] * block, shape[2] * block, shape[3] / (block * block)];
+        self.moved(Op::DepthToSpace, &[], &output)
+    }
+
+    pub fn space_to_depth(self, block: usize) -> Self {
+        let shape = self.shape();
+        let output = [shape[0], shape[1] / block, shape[2] / block, shape[3] * block * block];
+        self.moved(Op::SpaceToDepth, &[], &output)
+    }
 }
 
-pub(super) fn wrap(index: f64, size: usize) -> Refusable<f64> {
+fn wrap(index: f64, size: usize) -> Refusable<f64> {
     let size = size as f64;
     let wrapped = (-size..size).contains(&index).then(|| index.rem_euclid(size));
     wrapped.ok_or_else(|| "an index is out of range".into())

@@ -54,7 +54,8 @@ pub struct Program {
 impl Step {
     /// The node that does its work, among those that only quantize and dequantize.
     pub fn principal(&self) -> Option<&Label> {
-        let is_storage = |label: &&Label| label.op.to_lowercase().contains("quantize");
+        let is_storage =
+            |label: &&Label| ["QuantizeLinear", "DequantizeLinear"].contains(&&*label.op);
         self.labels.iter().find(|label| !is_storage(label)).or(self.labels.last())
     }
 
@@ -102,7 +103,7 @@ impl Program {
     ) {
         let start = self.builder.nodes.get_mut().len();
         self.builder.step.set(self.steps.len());
-        let translated = self.check_forms(reads, &makes).and_then(|()| {
+        let is_folded = self.check_forms(reads, &makes).and_then(|()| {
             let results = translate(&self.builder)?;
             if results.len() < makes.len() {
                 return Err("one of its outputs has no translation".into());
@@ -114,11 +115,11 @@ impl Program {
         });
         let reads = reads.iter().copied().filter(|&id| self.value(id).data.is_none()).collect();
         let nodes = self.builder.nodes.get_mut();
-        if translated != Ok(false) {
+        if is_folded != Ok(false) {
             nodes.truncate(start);
         }
-        if translated != Ok(true) {
-            let nodes = translated.map(|_| start..nodes.len());
+        if is_folded != Ok(true) {
+            let nodes = is_folded.map(|_| start..nodes.len());
             self.steps.push(Step { labels, reads, makes, nodes });
         }
     }
@@ -180,18 +181,10 @@ impl Program {
         self.steps = kept.into_iter().rev().collect();
     }
 
-    /// The graph that computes `outputs` from exactly `inputs`. The error names each step that it
-    /// would need and that has no translation.
-    pub fn graph_between(&self, inputs: &[Id], outputs: &[Id]) -> Refusable<Graph> {
-        let (given, mut steps): (HashSet<&Id>, _) = (inputs.iter().collect(), Vec::new());
-        let mut needed: HashSet<&Id> = outputs.iter().collect();
-        for (index, step) in self.steps.iter().enumerate().rev() {
-            if step.makes.iter().any(|id| needed.contains(id) && !given.contains(id)) {
-                needed.extend(&step.reads);
-                steps.push(index);
-            }
-        }
-        steps.reverse();
+    /// The whole of it, with even the inputs that nothing reads. The error names each step that has
+    /// no translation.
+    pub fn graph(&self) -> Refusable<Graph> {
+        let steps: Vec<usize> = (0..self.steps.len()).collect();
         let refusal = |&index: &usize| {
             let (Label { name, op }, reason) =
                 (self.steps[index].principal()?, self.steps[index].refusal()?);
@@ -201,10 +194,10 @@ impl Program {
         if !refusals.is_empty() {
             return Err(refusals);
         }
-        let mut graph = self.subgraph(&steps, outputs);
+        let mut graph = self.subgraph(&steps, &self.outputs);
         let read: HashMap<String, Id> =
             graph.inputs.drain(..).map(|port| (port.name, port.id)).collect();
-        for &id in inputs {
+        for &id in &self.inputs {
             let port = self.port(id);
             graph.inputs.push(Port {
                 id: read.get(&port.name).copied().unwrap_or(graph.values.len()),

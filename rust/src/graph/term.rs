@@ -119,8 +119,11 @@ impl<'b> Term<'b> {
         self.convert(&Value::plain(dtype, &[]))
     }
 
-    /// Keeps the axes, with size 1.
+    /// Keeps the axes, with size 1. Of truth values, `Max` tells whether any holds and `Min` all.
     pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Self {
+        if self.value().dtype == DType::Bool && !reduction.is_index() {
+            return self.cast(DType::F32).reduce(reduction, axes).cast(DType::Bool);
+        }
         let (mut shape, mut axes) = (self.shape(), axes.to_vec());
         axes.sort_unstable();
         axes.dedup();

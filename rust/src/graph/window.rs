@@ -116,6 +116,10 @@ impl<'b> Term<'b> {
         }
         let (groups, channels) =
             (shape[rank - 1] / weights.shape()[rank - 2], weights.shape()[rank - 1]);
+        if groups * weights.shape()[rank - 2] != shape[rank - 1] || !channels.is_multiple_of(groups)
+        {
+            return Err("its weights do not fit the channels of its input".into());
+        }
         let output = window.output_shape(&shape, channels)?;
         let others = [weights, self.bias_or_zeros(bias, channels)];
         Ok(self.compute(Op::Conv { window, groups }, &others, &output))
@@ -139,10 +143,9 @@ impl<'b> Term<'b> {
         let mut beyond = vec![[0, 0]; rank];
         for (axis, &size) in sizes.iter().enumerate() {
             let (full, end) = (window.span(axis, shape[axis + 1]), window.pads[axis][0] + size);
-            window.pads[axis][1] = full.saturating_sub(end);
-            beyond[axis + 1][1] = end.saturating_sub(full).div_ceil(window.strides[axis]);
-            window.pads[axis][1] +=
-                (full + beyond[axis + 1][1] * window.strides[axis]) - end.max(full);
+            let extra = end.saturating_sub(full).div_ceil(window.strides[axis]);
+            beyond[axis + 1][1] = extra;
+            window.pads[axis][1] = full + extra * window.strides[axis] - end;
         }
         let channels = weights.shape()[rank - 1];
         let others = [weights, self.bias_or_zeros(bias, channels)];

@@ -26,7 +26,7 @@ pub struct Absence {
     pub reason: String,
 }
 
-/// Starts every library that can be found. Accelerators come first.
+/// Starts every library that can be found. Hardware comes first, then the CPU, then emulators.
 pub fn discover(libraries: &Libraries) -> (Vec<Device>, Vec<Absence>) {
     let (mut devices, mut absent) = (Vec::new(), Vec::new());
     let mut missing = |id, error: Error| absent.push(Absence { id, reason: error.to_string() });

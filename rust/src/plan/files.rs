@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::hash::Hash;
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -94,19 +94,17 @@ impl Stamped {
     }
 
     pub fn digest(&self) -> Result<u128> {
-        let (mut file, mut piece, mut hasher) = (self.open()?, vec![0; 256 << 10], Xxh3::new());
-        loop {
-            match file.read(&mut piece).map_err(|error| Error::file(&self.path, &error))? {
-                0 => return self.check_unchanged().map(|()| hasher.digest128()),
-                count => hasher.update(&piece[..count]),
-            }
-        }
+        let (mut file, mut hasher) =
+            (BufReader::with_capacity(256 << 10, self.open()?), Xxh3::new());
+        std::io::copy(&mut file, &mut hasher).map_err(|error| Error::file(&self.path, &error))?;
+        self.check_unchanged().map(|()| hasher.digest128())
     }
 }
 
 pub const TEMPORARY_PREFIX: &str = ".npuasync-";
 
-/// Readers see the old file or the whole new one. `private` keeps it from other users.
+/// Readers see the old file or the whole new one. A `private` one is kept from other users, and is
+/// not worth waiting for the disk.
 pub fn write_atomically(path: &Path, bytes: &[u8], private: bool) -> Result<()> {
     let write = || {
         let mut builder = tempfile::Builder::new();
@@ -125,6 +123,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8], private: bool) -> Result<()> 
         }
         file.persist(path).map(drop).map_err(std::io::Error::from)
     };
+    // For a missing folder, the temporary file's error would lack the system's code.
     path.parent()
         .map_or(Ok(()), |folder| folder.metadata().map(drop))
         .and_then(|()| write())

@@ -1,53 +1,42 @@
 //! A model and its options become something that runs on a device.
 
+#![forbid(unsafe_code)]
+
 mod batching;
-mod build;
-mod cache;
-mod chain;
 mod check;
-mod content;
+mod compile;
 mod devices;
-mod difference;
-mod export;
 mod files;
-mod guard;
+mod model;
 mod open;
 mod options;
-mod partition;
 mod placement;
-mod portable;
 mod precompiled;
-mod recipe;
-mod recovery;
-pub mod sample;
-mod stages;
-mod target;
+mod run;
+mod store;
 mod validate;
-mod variants;
-mod verify;
-mod zero_rows;
 
 use std::sync::Arc;
 
+use batching::Axes;
 pub use batching::{Batcher, Extent, Fit, Kind, Merged, Tally};
-pub use cache::{Cache, CacheEntry};
-pub use content::files_beside;
+pub use check::sample;
+pub use check::verify::Report;
 pub use devices::{Absence, CPU, Libraries, discover};
+pub use model::content::files_beside;
+use model::portable::{Format, Portable};
 pub use open::{Source, graphs};
 pub use options::Options;
 pub use placement::{Placement, Status, Warning};
-pub use recipe::Shapes;
+use precompiled::Precompiled;
+use run::variants::Variants;
+use run::zero_rows;
+pub use store::cache::{Cache, CacheEntry};
 pub use validate::{Signature, deliver};
-pub use verify::Report;
 
 use crate::backends::{Allocator, Executable, Load, Performance};
 use crate::error::{Error, Result};
-use crate::graph::Label;
-use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
-use batching::Axes;
-use portable::{Format, Portable};
-use precompiled::Precompiled;
-use variants::{Variants, shapes_of};
+use crate::tensor::{Shapes, Tensor, TensorRef, TensorSpec, Tensors, shapes_of};
 
 pub struct Plan {
     executable: Arc<dyn Executable>,
@@ -64,7 +53,7 @@ pub struct Plan {
 
 enum Origin {
     Cpu(Box<Portable>),
-    /// The same as the executable, like the next.
+    /// This and the next hold the same object as `Plan::executable`.
     Device(Arc<Variants>),
     Precompiled(Arc<Precompiled>),
     #[cfg(test)]
@@ -94,27 +83,27 @@ impl Plan {
 
     #[cfg(test)]
     pub fn for_test(device: &'static str, executable: impl Executable + 'static) -> Self {
-        let status = Status::new(device, Placement::default(), cache::CacheState::Off);
+        let status = Status::new(device, Placement::default(), store::cache::CacheState::Off);
         Self::new(Arc::new(executable), status, Options::default(), Origin::Test)
     }
 
     /// Compiles what is known ahead, and warms it up on the sample.
     pub fn start(&mut self, sample: Option<Vec<Tensor>>) -> Result<()> {
-        let views: Option<Vec<TensorRef>> =
-            sample.as_ref().map(|all| all.iter().map(Tensor::view).collect());
+        let sample: Option<Arc<[Tensor]>> = sample.map(Into::into);
         if let Origin::Device(variants) = &self.origin {
-            let copy = views.as_ref().map(|all| all.iter().map(|it| it.to_tensor()).collect());
-            variants.start(copy.transpose()?)?;
+            variants.start(sample.clone())?;
         }
         self.batcher = self.find_batcher(sample.as_deref())?.map(Arc::new);
         if let Origin::Device(variants) = &self.origin {
             variants.release_cpu();
-            let is_listed = |views: &Vec<TensorRef>| variants.declared.contains(&shapes_of(views));
-            if !variants.declared.is_empty() && !views.as_ref().is_some_and(is_listed) {
+            let is_listed =
+                |it: &[Tensor]| variants.listed.contains(&shapes_of(it.iter().map(Tensor::view)));
+            if !variants.listed.is_empty() && !sample.as_deref().is_some_and(is_listed) {
                 return Ok(());
             }
         }
-        let warmed = views.map_or(Ok(()), |views| {
+        let warmed = sample.map_or(Ok(()), |sample| {
+            let views: Vec<TensorRef> = sample.iter().map(Tensor::view).collect();
             self.execute(&views, Load::ALONE).map(drop).inspect(|()| self.rest())
         });
         warmed.map_err(|error| match error {
@@ -134,12 +123,12 @@ impl Plan {
             return Err(Error::Unsupported(format!("there is nothing to compare: {why}")));
         };
         let inputs = self.inputs();
-        let shapes = match (&given, variants.declared.first()) {
-            (Some(given), _) => shapes_of(&given.iter().map(Tensor::view).collect::<Vec<_>>()),
+        let shapes = match (&given, variants.listed.first()) {
+            (Some(given), _) => shapes_of(given.iter().map(Tensor::view)),
             (None, Some(shapes)) => shapes.clone(),
             (None, None) => sample::guess(inputs, &vec![None; inputs.len()]),
         };
-        variants.target.verify(&shapes, given.as_deref())
+        variants.target.verify(&shapes, given)
     }
 
     /// The device whose workers run it.
@@ -170,34 +159,6 @@ impl Plan {
         }
     }
 
-    /// Of the model with its weights, unless it is precompiled or nothing is cached.
-    fn digest(&self) -> Result<Option<String>> {
-        let cache = &self.options.cache;
-        Ok(match &self.origin {
-            Origin::Device(variants) => Some(variants.target.digest.clone()),
-            Origin::Cpu(model) if cache.limit > 0 => Some(model.digest(cache)?),
-            _ => None,
-        })
-    }
-
-    /// What gives the right answers at any shapes: the CPU, if the model runs there.
-    fn reference(&self) -> Result<Arc<dyn Executable>> {
-        match &self.origin {
-            Origin::Device(variants) if variants.target.model.has_engine() => variants.target.cpu(),
-            _ => Ok(self.executable.clone()),
-        }
-    }
-
-    /// Whether it rounds its values to integers on the way.
-    fn is_quantized(&self) -> bool {
-        let rounds = |label: &Label| {
-            let op = label.op.to_lowercase();
-            op.starts_with("qlinear") || op.replace("dequantize", "").contains("quantize")
-        };
-        self.inputs().iter().any(|spec| spec.quantization.is_some())
-            || self.portable().is_some_and(|model| model.labels.iter().any(rounds))
-    }
-
     /// Whether a stream may have variables to carry. A study of its rows would have met them.
     pub fn may_have_variables(&self) -> bool {
         let is_followed = |batcher: &Arc<Batcher>| {
@@ -223,9 +184,7 @@ impl Plan {
         let outputs = self.executable.execute(inputs, load);
         let Err(error) = outputs else { return outputs };
         let rows = match &self.origin {
-            Origin::Device(_) if inputs.iter().all(|input| !input.bytes.is_empty()) => {
-                return Err(error);
-            }
+            _ if !zero_rows::has_none(self.inputs(), inputs) => return Err(error),
             Origin::Device(variants) => variants.target.cpu()?,
             _ => self.executable.clone(),
         };
@@ -233,16 +192,15 @@ impl Plan {
     }
 
     pub fn set_performance(&self, performance: Performance) -> Result<()> {
-        let voter = match &self.origin {
-            Origin::Device(variants) => variants.target.accelerator.voter(),
-            Origin::Precompiled(model) => Some(&model.voter),
-            _ => return Ok(()),
-        };
-        let fixed = || {
-            let why = "compiles the performance mode in; compile a session for each mode";
-            Error::Unsupported(format!("{} {why}", self.device()))
-        };
-        voter.ok_or_else(fixed).map(|voter| voter.vote(Some(performance)))
+        match &self.origin {
+            Origin::Device(it) if !it.target.accelerator.set_performance(performance) => {
+                let why = "compiles the performance mode in; compile a session for each mode";
+                return Err(Error::Unsupported(format!("{} {why}", self.device())));
+            }
+            Origin::Precompiled(model) => model.voter.vote(Some(performance)),
+            _ => {}
+        }
+        Ok(())
     }
 
     pub fn rest(&self) {

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::cache::CacheState;
-use super::content::{Content, ExternalData};
+use super::compile::target::Target;
 use super::devices::Wanted;
 use super::files::Stamped;
+use super::model::content::{Content, ExternalData};
+use super::model::portable::{Format, Portable};
 use super::placement::{Placement, Status};
-use super::portable::{Format, Portable};
 use super::precompiled::Loader;
-use super::recipe::Export;
-use super::target::Target;
-use super::variants::Variants;
+use super::run::variants::Variants;
+use super::store::cache::CacheState;
+use super::store::recipe::Export;
 use super::{CPU, Libraries, Options, Origin, Plan, Signature};
-use crate::backends::qnn;
+use crate::backends::{Accelerator, qnn};
 use crate::error::{Error, Result};
 use crate::formats::sealed::{EXPORT, unseal};
 use crate::formats::{Kind, nnapi, tflite};
@@ -128,34 +128,34 @@ impl Opening {
         let accelerator = wanted.accelerator(&libraries, &options)?;
         let model =
             Portable { format, content, labels, graph, threads, libraries, data, copy: None };
-        let accelerator = match accelerator.map_err(|reason| (model.load(), reason)) {
+        let accelerator = match accelerator {
             Ok(accelerator) => accelerator,
-            Err((Ok(executable), reason)) => {
-                let status =
-                    Status::new(CPU, Placement::on_cpu(&model.labels, &reason), CacheState::Off);
-                let plan = Plan::new(executable, status, options, Origin::Cpu(model.into()));
-                return plan.options.listed_shapes(&plan.signature()).map(|_| plan);
-            }
-            // A reference driver serves a model that runs nowhere else.
-            Err((Err(error), _)) => {
-                let is_stranded = !wanted.is_named()
-                    && model.needs_no_engine()
-                    && (format == Format::Nnapi || !model.has_engine());
-                let found = is_stranded.then(|| {
-                    [Wanted::Nnapi(None), Wanted::Nnrt(None)]
-                        .iter()
-                        .find_map(|any| any.accelerator(&model.libraries, &options).ok()?.ok())
-                });
-                found.flatten().ok_or(error)?
-            }
+            Err(reason) => match model.load() {
+                Ok(executable) => {
+                    let placement = Placement::on_cpu(&model.labels, &reason);
+                    let status = Status::new(CPU, placement, CacheState::Off);
+                    let plan = Plan::new(executable, status, options, Origin::Cpu(model.into()));
+                    return plan.options.listed_shapes(&plan.signature()).map(|_| plan);
+                }
+                Err(error) if wanted.is_named() => return Err(error),
+                Err(error) => last_resort(&model, &options).ok_or(error)?,
+            },
         };
         let export = export.filter(|export| export.graph == options.graph);
         let (target, cache) = Target::open(model, accelerator, &options, export)?;
         let fixed = target.inputs.iter().map(|spec| spec.fixed_shape()).collect::<Option<Vec<_>>>();
         let listed = options.listed_shapes(&Signature::new(&target.inputs, &target.outputs))?;
-        let declared = fixed.map_or(listed, |shapes| vec![shapes]);
+        let listed = fixed.map_or(listed, |shapes| vec![shapes]);
         let status = Status::new(target.id(), Placement::default(), cache);
-        let variants = Arc::new(Variants::new(target, status.clone(), declared, wanted.is_named()));
+        let variants = Arc::new(Variants::new(target, status.clone(), listed, wanted.is_named()));
         Ok(Plan::new(variants.clone(), status, options, Origin::Device(variants)))
     }
+}
+
+/// Even a reference driver serves a model that runs nowhere else.
+fn last_resort(model: &Portable, options: &Options) -> Option<Box<dyn Accelerator>> {
+    let is_stranded =
+        model.needs_no_engine() && (model.format == Format::Nnapi || !model.has_engine());
+    let open = |any: &Wanted| any.accelerator(&model.libraries, options).ok()?.ok();
+    is_stranded.then(|| [Wanted::Nnapi(None), Wanted::Nnrt(None)].iter().find_map(open))?
 }

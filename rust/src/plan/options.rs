@@ -1,12 +1,14 @@
 //! The options of a compile.
 
+use super::Signature;
 use super::batching::{Batching, Fill};
-use super::cache::Cache;
-use super::recipe::{Export, NamedShapes, Shapes};
-use super::{Signature, sample};
+use super::check::sample;
+use super::store::cache::Cache;
+use super::store::recipe::{Export, NamedShapes};
+use super::validate::input_named;
 use crate::backends::{Performance, nnapi, nnrt};
 use crate::error::{Error, Result};
-use crate::tensor::{Shape, byte_len};
+use crate::tensor::{Shape, Shapes, byte_len};
 
 /// What is `None` or empty comes from an export, or has its default.
 #[derive(Clone, Default)]
@@ -70,14 +72,8 @@ fn resolve(entry: &NamedShapes, signature: &Signature) -> Result<Shapes> {
     let inputs = &signature.inputs;
     let mut given: Vec<Option<Shape>> = vec![None; inputs.len()];
     for named in &entry.inputs {
-        let Some(index) = inputs.iter().position(|spec| spec.name == named.name) else {
-            let names: Vec<&str> = inputs.iter().map(|spec| spec.name.as_str()).collect();
-            return Err(Error::Input(format!(
-                "input {:?} is unknown; the model's inputs are {names:?}",
-                named.name
-            )));
-        };
-        given[index] = Some(named.sizes.iter().map(|&size| size as usize).collect());
+        given[input_named(inputs, &named.name)?] =
+            Some(named.sizes.iter().map(|&size| size as usize).collect());
     }
     let mut shapes = Shapes::new();
     for (index, shape) in sample::complete(inputs, &given, false).into_iter().enumerate() {

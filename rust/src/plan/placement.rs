@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::sync::Mutex;
-
 use super::CPU;
-use super::cache::CacheState;
-use super::partition::ISLAND;
-use super::recipe::{Placed, Variant};
+use super::store::cache::CacheState;
+use super::store::recipe::{ISLAND, Placed, Variant};
 use crate::error::Error;
 use crate::graph::Label;
+use crate::sync::Mutex;
 
 /// In a warning; the placement has them all.
 const NODES_NAMED: usize = 3;
@@ -35,7 +33,7 @@ pub enum Warning {
     /// A request fell back because of what its inputs held.
     Values,
     /// Or because the device was lost each time that it ran.
-    Fatal,
+    LostTwice,
     /// The device was lost, and has not come back.
     Lost,
     ManyShapes,

@@ -4,13 +4,13 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
-use super::cache::CacheState;
-use super::chain::Chain;
-use super::content::{Content, ExternalData};
+use super::model::content::{Content, ExternalData};
 use super::placement::{Partition, Placement, Status};
-use super::recovery::{Revivable, try_out};
+use super::run::chain::Chain;
+use super::run::recovery::{Revivable, despite_restarts, try_out};
+use super::store::cache::CacheState;
 use super::{CPU, Libraries, Options, Origin, Plan};
-use crate::backends::qnn::{Context, Driver, Graph, Unit, Voter};
+use crate::backends::qnn::{Compiled, Context, Driver, Unit, Voter};
 use crate::backends::{Executable, Load, onnxruntime};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{ContextNode, ContextSource, Model, Stage};
@@ -51,7 +51,7 @@ struct Files {
 
 /// A QNN graph with its inputs and outputs as the ONNX model knows them.
 struct Bound {
-    graph: Graph,
+    graph: Compiled,
     reads: Vec<TensorSpec>,
     makes: Vec<TensorSpec>,
 }
@@ -67,7 +67,7 @@ impl Loader {
             let partitions = vec![Partition::new(driver.device.id, &[label], None)];
             Ok(Assembly {
                 driver,
-                executable: Box::new(Graph::retrieve(&context, index)?),
+                executable: Box::new(Compiled::retrieve(&context, index)?),
                 partitions,
             })
         })
@@ -87,8 +87,7 @@ impl Loader {
         load: impl Fn(&Self) -> Result<Assembly> + Send + Sync + 'static,
     ) -> Result<Plan> {
         let (options, load) = (self.options.clone(), Box::new(move || load(&self)));
-        let first = load().or_else(|error| if error.is_lost() { load() } else { Err(error) });
-        let Assembly { driver, executable, partitions } = first?;
+        let Assembly { driver, executable, partitions } = despite_restarts(true, &load)?;
         let check = Some("not checked: a precompiled model has no form that the CPU runs".into());
         let (device, placement) = (driver.device.id, Placement { partitions, check });
         if !options.falls_back() {
@@ -205,31 +204,31 @@ fn find_graph(
     own: Option<&Arc<Context>>,
     all: &[Option<Arc<Context>>],
     options: &Options,
-) -> Result<Graph> {
+) -> Result<Compiled> {
     if let Some(wanted) = options.graph.as_deref() {
         let [Some(context)] = all else {
             return Err(Error::Model(
                 "the model's EPContext nodes choose their graphs; leave out `graph`".into(),
             ));
         };
-        return Graph::retrieve(
+        return Compiled::retrieve(
             context,
             select_graph(&context.graph_names(), Some(wanted), "graph")?,
         );
     }
     if let Some(context) = own.filter(|context| context.graph_names().len() == 1) {
-        return Graph::retrieve(context, 0);
+        return Compiled::retrieve(context, 0);
     }
     for context in own.into_iter().chain(all.iter().flatten()) {
         if let Some(index) = context.graph_names().iter().position(|name| *name == node.graph_name)
         {
-            return Graph::retrieve(context, index);
+            return Compiled::retrieve(context, index);
         }
     }
     Err(Error::Model(format!("no context binary of the model has the graph {:?}", node.graph_name)))
 }
 
-fn bind(model: &Model, node: &ContextNode, graph: Graph) -> Result<Bound> {
+fn bind(model: &Model, node: &ContextNode, graph: Compiled) -> Result<Bound> {
     let rename = |theirs: &TensorSpec, names: &[String]| {
         let aliased = names.iter().find(|name| node.aliases.get(*name) == Some(&theirs.name));
         let name = aliased.or_else(|| names.iter().find(|name| **name == theirs.name));

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::Shapes;
 use crate::error::{Error, Result};
-use crate::tensor::{Buffer, DType, Dim, Kind, Tensor, TensorSpec, show_shape};
+use crate::tensor::{Buffer, DType, Dim, Kind, Shapes, Tensor, TensorSpec, show_shape};
 
 /// Names that exporters give to dimensions that have nothing to do with each other.
 const PLACEHOLDERS: [&str; 7] = ["?", "*", "-1", "none", "unk", "unknown", "dynamic"];
@@ -17,8 +16,24 @@ pub struct Signature {
     shared_dims: Vec<(String, Vec<(usize, usize)>)>,
 }
 
-pub fn is_placeholder(name: &str) -> bool {
-    PLACEHOLDERS.contains(&name.to_lowercase().as_str())
+/// The name by which one of an input's dimensions has the size of those in other inputs. One that
+/// the input has twice, as for height and width, is a placeholder as well.
+pub fn tying_name<'d>(dims: &[Dim], dim: &'d Dim) -> Option<&'d str> {
+    let Dim::Named(name) = dim else { return None };
+    let is_unique = dims.iter().filter(|other| *other == dim).count() == 1;
+    (is_unique && !PLACEHOLDERS.contains(&name.to_lowercase().as_str())).then_some(name)
+}
+
+pub fn input_named(inputs: &[TensorSpec], name: &str) -> Result<usize> {
+    inputs.iter().position(|spec| spec.name == name).ok_or_else(|| {
+        let names: Vec<&str> = inputs.iter().map(|spec| spec.name.as_str()).collect();
+        Error::Input(format!("input {name:?} is unknown; the model's inputs are {names:?}"))
+    })
+}
+
+fn fits(dims: &[Dim], shape: &[usize]) -> bool {
+    let is_allowed = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
+    dims.len() == shape.len() && dims.iter().zip(shape).all(is_allowed)
 }
 
 /// For inputs that fit no variant.
@@ -63,18 +78,14 @@ impl Signature {
     pub fn new(inputs: &[TensorSpec], outputs: &[TensorSpec]) -> Self {
         let mut places: BTreeMap<String, Vec<(usize, usize)>> = BTreeMap::new();
         for (input, spec) in inputs.iter().enumerate() {
-            for (axis, dim) in spec.shape.iter().flatten().enumerate() {
-                if let Dim::Named(name) = dim {
-                    places.entry(name.clone()).or_default().push((input, axis));
+            let dims = spec.shape.as_deref().unwrap_or_default();
+            for (axis, dim) in dims.iter().enumerate() {
+                if let Some(name) = tying_name(dims, dim) {
+                    places.entry(name.into()).or_default().push((input, axis));
                 }
             }
         }
-        // A name that one input has twice, as for height and width, is a placeholder as well.
-        places.retain(|name, places| {
-            places.len() > 1
-                && places.windows(2).all(|pair| pair[0].0 != pair[1].0)
-                && !is_placeholder(name)
-        });
+        places.retain(|_, places| places.len() > 1);
         let shared_dims = places.into_iter().collect();
         Self { inputs: inputs.to_vec(), outputs: outputs.to_vec(), shared_dims }
     }
@@ -101,13 +112,7 @@ impl Signature {
 
     pub fn check_shape(&self, input: usize, given: &[usize]) -> Result<()> {
         let TensorSpec { name, shape: Some(dims), .. } = &self.inputs[input] else { return Ok(()) };
-        let fits = |dims: &[Dim]| {
-            dims.len() == given.len()
-                && dims
-                    .iter()
-                    .zip(given)
-                    .all(|(dim, &size)| dim.size().is_none_or(|fixed| fixed == size))
-        };
+        let fits = |dims: &[Dim]| fits(dims, given);
         if fits(dims) {
             return Ok(());
         }
@@ -128,13 +133,8 @@ impl Signature {
     /// The sizes that the model leaves free are checked once it has run.
     pub fn check_out(&self, output: usize, buffer: &Buffer) -> Result<()> {
         let TensorSpec { dtype, shape, .. } = &self.outputs[output];
-        let fits = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
         let dims = shape.as_deref();
-        if *dtype == buffer.dtype
-            && dims.is_none_or(|dims| {
-                dims.len() == buffer.shape.len() && dims.iter().zip(&buffer.shape).all(fits)
-            })
-        {
+        if *dtype == buffer.dtype && dims.is_none_or(|dims| fits(dims, &buffer.shape)) {
             return Ok(());
         }
         Err(misfit(&self.outputs[output], &dims.map(show_shape).unwrap_or_default(), buffer))

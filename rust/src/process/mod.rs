@@ -14,6 +14,12 @@ pub fn cores() -> usize {
     *CORES.get().get_or_init(|| std::thread::available_parallelism().map_or(1, NonZero::get))
 }
 
+#[cfg(unix)]
+pub fn user_id() -> u32 {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
 /// A static that starts afresh in a forked child, where the parent's may be locked for ever.
 pub struct PerProcess<T> {
     value: OnceLock<T>,

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::sync::Mutex;
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 
@@ -11,6 +10,7 @@ use super::outputs::to_array;
 use super::session::Session;
 use crate::error::{Error, Result};
 use crate::scheduler::{Claim, Guarded};
+use crate::sync::Mutex;
 use crate::tensor::{self, DType, Region, byte_len};
 
 #[pyclass(frozen, subclass, module = "npuasync._core")]

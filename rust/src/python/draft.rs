@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::sync::Mutex;
 use bytes::Bytes;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -15,6 +14,7 @@ use crate::formats::nnapi::Parts;
 use crate::plan::{self, Libraries, Options, Plan, Source};
 use crate::process::threads;
 use crate::scheduler::{Input, Lane, Limits, Promise, background};
+use crate::sync::Mutex;
 use crate::tensor::Tensor;
 
 #[pyclass(frozen, module = "npuasync._core")]

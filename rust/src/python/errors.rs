@@ -14,7 +14,7 @@ import_exception!(npuasync._errors, DeviceError);
 import_exception!(npuasync._errors, DeviceLostError);
 import_exception!(npuasync._errors, OverloadedError);
 import_exception!(npuasync._errors, ClosedError);
-import_exception!(npuasync._loops.on_asyncio, FutureCancelled);
+import_exception!(npuasync._loops.cancelled, FutureCancelled);
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {

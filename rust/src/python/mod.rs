@@ -16,8 +16,6 @@ mod waiter;
 mod extension {
     use pyo3::prelude::*;
 
-    use crate::process::fork;
-
     #[pymodule_export]
     use super::{
         buffer::Buffer,
@@ -26,6 +24,7 @@ mod extension {
         port::Port,
         session::{Session, Variables, cache_entries, discover},
     };
+    use crate::process::fork;
 
     /// For `os.register_at_fork`, like the next two.
     #[pyfunction]

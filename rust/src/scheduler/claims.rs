@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::sync::Mutex;
-
 use super::Promise;
 use crate::error::{Error, Result};
 use crate::process::threads;
+use crate::sync::Mutex;
 use crate::tensor::Buffer;
 
 pub struct Guarded {

@@ -5,9 +5,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use crate::sync::{Mutex, MutexGuard};
-
 use super::promise::Listener;
+use crate::sync::{Mutex, MutexGuard};
 
 pub struct Mailbox {
     state: Mutex<State>,

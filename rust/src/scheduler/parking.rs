@@ -4,7 +4,7 @@ use super::line::Pieces;
 use super::queue::{LaneId, Queue};
 use super::{Request, background};
 use crate::error::{Error, Result, contain_panic};
-use crate::plan::Shapes;
+use crate::tensor::Shapes;
 
 impl Queue {
     /// Has `shapes` compiled, unless the lane is compiling others. `pieces` run again after that.

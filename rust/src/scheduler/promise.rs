@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use crate::sync::{AtomicBool, Mutex};
 use smallvec::SmallVec;
 
 use super::spin::Backoff;
 use crate::error::{Error, Result};
+use crate::sync::{AtomicBool, Mutex};
 
 /// Hears of an outcome in two steps, so that a whole batch can be posted before a thread wakes and
 /// perhaps takes over the core.

@@ -6,8 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
-
 use super::Request;
 use super::arrivals::Arrivals;
 use super::lane::{Limits, Loaded, Overflow};
@@ -17,8 +15,9 @@ use super::request::Admission;
 use super::worker::Crew;
 use crate::backends::Load;
 use crate::error::{Error, Result};
-use crate::plan::Shapes;
 use crate::process::{PerProcess, cores};
+use crate::sync::Mutex;
+use crate::tensor::Shapes;
 
 /// So many batches or short runs may be alone before the load counts as gone.
 const LULL: u8 = 8;

@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
 use smallvec::SmallVec;
 
 use super::promise::Listeners;
@@ -13,6 +12,7 @@ use super::{Claim, Promise, Stats};
 use crate::backends::Variables;
 use crate::error::{Error, Result};
 use crate::plan::{Extent, Fit};
+use crate::sync::Mutex;
 use crate::tensor::{DType, Strided, Tensor, TensorRef, Tensors};
 
 pub type Inputs = SmallVec<[Input; 1]>;

@@ -10,8 +10,8 @@ use super::pace::Run;
 use super::{Input, Operands, Request};
 use crate::backends::Load;
 use crate::error::{Error, Result, contain_panic};
-use crate::plan::{Extent, Lack, Merged, Plan, Shapes, deliver};
-use crate::tensor::{TensorRef, Tensors, bytes_copied};
+use crate::plan::{Extent, Lack, Merged, Plan, deliver};
+use crate::tensor::{Shapes, TensorRef, Tensors, bytes_copied};
 use crate::trace;
 
 /// For each piece, its request's outcome, unless other pieces of that are still to run.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::sync::Mutex;
 use hdrhistogram::Histogram;
 
 use crate::error::{Error, Result};
+use crate::sync::Mutex;
 use crate::tensor::bytes_copied;
 use crate::trace::{Context, Recorder};
 

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
-
 use super::{Input, Lane, Limits, Operands, Overflow, Request, Signal, Terms};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
+use crate::sync::Mutex;
 use crate::tensor::{DType, TensorRef, TensorSpec, Tensors};
 
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crate::sync::{Condvar, Mutex, unpoisoned};
-
 use super::Request;
 use crate::error::{Error, Result};
 use crate::process::{PerProcess, threads};
+use crate::sync::{Condvar, Mutex, unpoisoned};
 
 /// The thread looks this often whether any alarm is left, and ends if none is.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);

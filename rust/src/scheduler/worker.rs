@@ -9,8 +9,6 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::sync::MutexGuard;
-
 use super::Request;
 use super::lane::Loaded;
 use super::queue::{Queue, State, Task};
@@ -18,6 +16,7 @@ use super::run::Runner;
 use super::spin::{BRIEF, Backoff};
 use crate::error::Result;
 use crate::process::{cores, threads};
+use crate::sync::MutexGuard;
 
 const DOZE: Duration = Duration::from_millis(1);
 /// With less work than this for each running worker, another would arrive too late to help.

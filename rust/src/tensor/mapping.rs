@@ -42,7 +42,7 @@ impl Region {
         let file = fs::memfd_create("npuasync", flags).map_err(failed)?;
         fs::ftruncate(&file, (len + SLACK).next_multiple_of(page_size()) as u64).map_err(failed)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK).map_err(failed)?;
-        Self::map(file, 0, len).map_err(|_| Error::OutOfMemory { bytes: len })
+        Self::map(file, 0, len, true).map_err(|_| Error::OutOfMemory { bytes: len })
     }
 
     /// It keeps a duplicate of `fd`.
@@ -54,10 +54,11 @@ impl Region {
             file.ok_or_else(|| Error::Input(format!("descriptor {fd} is not open")))?,
             offset,
             len,
+            false,
         )
     }
 
-    fn map(file: OwnedFd, offset: usize, len: usize) -> Result<Arc<Self>> {
+    fn map(file: OwnedFd, offset: usize, len: usize, is_ours: bool) -> Result<Arc<Self>> {
         let unfit = |error| Error::Input(format!("the descriptor cannot be mapped: {error}"));
         let size = fs::fstat(&file).map_err(unfit)?.st_size as usize;
         if offset.saturating_add(len) > size {
@@ -81,7 +82,7 @@ impl Region {
             let (flags, from) = (MapFlags::SHARED | MapFlags::FIXED, (offset - skipped) as u64);
             mm::mmap(start, mapped, access, flags, &mapping._file, from).map_err(unfit)?;
             let start = NonNull::new_unchecked(start.cast::<u8>().add(skipped));
-            let backing = Backing { fd, offset, size, maker: None, can_shrink };
+            let backing = Backing { fd, offset, size, maker: None, is_ours, can_shrink };
             Ok(Self::adopt((start, len), is_writable, Some(backing), Box::new(mapping)))
         }
     }

@@ -15,7 +15,7 @@ pub use blocks::Corner;
 pub use dtype::{DType, Kind};
 pub use heap::return_free_memory;
 pub use memory::{ALIGNMENT, Memory, SLACK, bytes_copied, note_copy};
-pub use numbers::encode;
+pub use numbers::{LARGEST_HALF, encode};
 pub use region::{Backing, Buffer, Region, Registry};
 pub use spec::{Dim, Quantization, TensorSpec, show_shape};
 pub use strided::Strided;
@@ -23,6 +23,8 @@ pub use strided::Strided;
 use crate::error::{Error, Result};
 
 pub type Shape = smallvec::SmallVec<[usize; 5]>;
+/// One for each input of a model.
+pub type Shapes = Vec<Shape>;
 /// The outputs of a run. Most models have one, and that needs no allocation.
 pub type Tensors = smallvec::SmallVec<[Tensor; 1]>;
 
@@ -52,6 +54,10 @@ pub fn byte_len(dtype: DType, shape: &[usize]) -> Result<usize> {
         return Err(Error::Input(format!("{dtype} {shape} is over the limit of {limit} GiB")));
     }
     Ok(bytes)
+}
+
+pub fn shapes_of<'a>(tensors: impl IntoIterator<Item = TensorRef<'a>>) -> Shapes {
+    tensors.into_iter().map(|tensor| tensor.shape.into()).collect()
 }
 
 impl Tensor {

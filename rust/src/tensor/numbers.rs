@@ -3,7 +3,10 @@
 
 use half::f16;
 
-use super::{DType, Quantization, TensorRef};
+use super::{DType, Kind, Quantization, Tensor, TensorRef, byte_len};
+use crate::error::Result;
+
+pub const LARGEST_HALF: f64 = f16::MAX.to_f64_const();
 
 macro_rules! decode {
     ($tensor:expr, $number:ty) => {{
@@ -80,6 +83,19 @@ impl TensorRef<'_> {
     /// How many elements lie between neighbours along `axis`.
     pub fn stride(self, axis: usize) -> usize {
         self.shape[axis + 1..].iter().product()
+    }
+}
+
+impl Tensor {
+    /// Takes as many numbers as it needs, by the rules of `encode`.
+    pub fn from_reals(
+        dtype: DType,
+        shape: &[usize],
+        numbers: impl Iterator<Item = f64>,
+    ) -> Result<Self> {
+        let parts = if dtype.kind() == Kind::Complex { 2 } else { 1 };
+        let count = byte_len(dtype, shape)? / dtype.size() * parts;
+        TensorRef { dtype, shape, bytes: &encode(dtype, numbers.take(count)) }.to_tensor()
     }
 }
 

@@ -6,11 +6,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, RwLock, Weak, mpsc};
 use std::time::Duration;
 
-use crate::sync::{Mutex, unpoisoned};
-
 use super::{DType, Memory, Shape, Tensor, TensorRef, byte_len};
 use crate::error::Result;
 use crate::process::{PerProcess, generation, threads};
+use crate::sync::{Mutex, unpoisoned};
 
 /// How long dropping a region waits for drivers. It may be an event loop that drops it.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -44,6 +43,8 @@ pub struct Backing {
     pub size: usize,
     /// The backend whose allocator made it, if any.
     pub maker: Option<&'static str>,
+    /// Whether the bytes behind the region are ours too, rather than a caller's other data.
+    pub is_ours: bool,
     /// Whether someone else could make the file shorter.
     pub can_shrink: bool,
 }

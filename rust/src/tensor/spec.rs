@@ -53,6 +53,11 @@ impl Dim {
 }
 
 impl TensorSpec {
+    pub fn fixed(name: String, dtype: DType, shape: &[usize]) -> Self {
+        let shape = Some(shape.iter().copied().map(Dim::Fixed).collect());
+        Self { name, dtype, shape, quantization: None }
+    }
+
     pub fn fixed_shape(&self) -> Option<Shape> {
         self.shape.as_ref()?.iter().map(Dim::size).collect()
     }

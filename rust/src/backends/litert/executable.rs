@@ -7,16 +7,17 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
 use bytes::Bytes;
 
 use super::handles::Model;
 use super::instance::{Instance, unfit};
 use super::{Engine, sys};
+use crate::backends::variables::Hidden;
 use crate::backends::{Executable, Load, Variables};
 use crate::error::{Error, Result};
 use crate::formats::tflite::{self, Endpoint, Interface};
 use crate::process::{PerProcess, cores};
+use crate::sync::Mutex;
 use crate::tensor::{TensorRef, TensorSpec, Tensors};
 
 /// Shorter runs lose more to handing work between threads than they gain.
@@ -67,7 +68,10 @@ impl Tflite {
         graph: Option<&str>,
         threads: Option<usize>,
     ) -> Result<Self> {
-        let refused = |error| Error::Model(format!("LiteRT cannot load the model: {error}"));
+        let refused = |error| match error {
+            Error::OutOfMemory { .. } => error,
+            _ => Error::Model(format!("LiteRT cannot load the model: {error}")),
+        };
         let parsed = tflite::Model::parse(&bytes, graph)?;
         let mut edges = parsed.interface.inputs.iter().chain(&parsed.interface.outputs);
         if let Some(edge) = edges.find(|edge| edge.initial_shape.len() > sys::MAX_RANK) {
@@ -156,7 +160,7 @@ impl Tflite {
                     .into(),
             ));
         }
-        let (steps, kept) = &mut *state.engine.lock();
+        let Hidden { steps, holder: kept } = &mut *state.hidden.lock();
         if *steps + 1 != state.step {
             return Err(Error::Closed(
                 "the stream is closed: a step that failed or was cancelled has changed the model's resource variables",

@@ -4,17 +4,17 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use crate::sync::Mutex;
 use smallvec::SmallVec;
 
-use super::sys::{self, Destroy, EnvironmentOption, Handle, Layout, RankedType, Status};
+use super::sys::{self, EnvironmentOption, Handle, Layout, RankedType, Status};
 use super::{BACKEND, Engine};
-use crate::backends::library::c_text;
+use crate::backends::library::{Owned, c_text};
 use crate::backends::stdio;
 use crate::error::{Error, FailedCall, Fault, Result};
 use crate::formats::tflite::Rewrite;
 use crate::log::{self, Level};
 use crate::process::fork::Section;
+use crate::sync::Mutex;
 use crate::tensor::{ALIGNMENT, DType, Memory, Region, byte_len};
 
 /// LiteRT writes every dimension of an output, also past the eight that a layout holds.
@@ -26,10 +26,9 @@ macro_rules! call {
     ($api:expr, $function:ident($($argument:expr),*)) => {
         check(concat!("LiteRt", stringify!($function)), ($api.$function)($($argument),*))
     };
-    ($api:expr, $function:ident($($argument:expr),*) => $destroy:ident) => {{
-        let mut raw = null_mut();
-        call!($api, $function($($argument,)* &mut raw)).map(|()| Owned { raw, destroy: $api.$destroy })
-    }};
+    ($api:expr, $function:ident($($argument:expr),*) => $destroy:ident) => {
+        Owned::create($api.$destroy, |made| call!($api, $function($($argument,)* made)))
+    };
 }
 
 fn check(name: &'static str, status: Status) -> Result<()> {
@@ -38,21 +37,6 @@ fn check(name: &'static str, status: Status) -> Result<()> {
     }
     let call = Some(FailedCall { name, code: status.into(), code_name: sys::status_name(status) });
     Err(Fault { backend: BACKEND, call, ..Fault::default() }.into())
-}
-
-struct Owned {
-    raw: Handle,
-    destroy: Destroy,
-}
-
-// SAFETY: handles belong to no thread; each is used through `&mut` or under a lock.
-unsafe impl Send for Owned {}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: `call!` paired the handle with its destructor.
-        unsafe { (self.destroy)(self.raw) }
-    }
 }
 
 pub struct Model {

@@ -2,8 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::backends::library::Library;
-use crate::error::Result;
+use crate::backends::library::functions;
 use crate::tensor::{DType, Shape};
 
 pub type Handle = *mut c_void;
@@ -112,25 +111,8 @@ pub fn status_name(status: Status) -> &'static str {
     }
 }
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        #[expect(non_snake_case, reason = "the names of the C functions")]
-        pub struct Functions {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-        }
-
-        impl Functions {
-            /// # Safety
-            /// The library must have the tested ABI.
-            pub unsafe fn find(library: &Library) -> Result<Self> {
-                // SAFETY: these are the functions' types in that ABI.
-                Ok(unsafe { Self { $($name: library.function(concat!("LiteRt", stringify!($name)))?,)* } })
-            }
-        }
-    };
-}
-
 functions! {
+    "LiteRt";
     CreateEnvironment(c_int, *const EnvironmentOption, *mut Handle) -> Status;
     DestroyEnvironment(Handle);
     CreateModelFromBuffer(Handle, *const u8, usize, *mut Handle) -> Status;

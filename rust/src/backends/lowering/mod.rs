@@ -1,6 +1,7 @@
 //! Rewrites a graph until a device takes each node. What all devices need is here, and what one
 //! does is in its `Dialect`.
 
+pub mod checks;
 pub mod ranks;
 pub mod storage;
 mod substitutes;
@@ -20,14 +21,11 @@ pub trait Dialect {
     fn port(&self, value: &Value) -> Refusable<Value> {
         storage::inner(value)
     }
-    /// Nodes that compute `op`. `source` is the shape of its first input in the model.
-    fn emit<'b>(
-        &self,
-        op: &Op,
-        inputs: &[Term<'b>],
-        output: &Value,
-        source: &[usize],
-    ) -> Refusable<Term<'b>>;
+    fn max_rank(&self) -> usize {
+        ranks::USUAL_RANK
+    }
+    /// Nodes that compute `op`.
+    fn emit<'b>(&self, op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Term<'b>>;
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()>;
     /// Simpler nodes in place of one that is not valid.
     fn substitute<'b>(
@@ -99,7 +97,11 @@ impl<'b> Lowering<'b> {
                     .map(|term| term.convert(&output)),
             )
         };
-        self.builder.attempt(&build, &|values, node| self.dialect.validate(values, node), &replace)
+        let validate = |values: &[Value], node: &Node| {
+            checks::shapes(values, node, self.dialect.max_rank())?;
+            self.dialect.validate(values, node)
+        };
+        self.builder.attempt(&build, &validate, &replace)
     }
 
     fn term(&self, values: &[Value], id: Id, reader: &Op) -> Refusable<Term<'b>> {
@@ -114,7 +116,7 @@ impl<'b> Lowering<'b> {
     }
 
     fn node(&self, values: &[Value], node: &Node) -> Refusable<Term<'b>> {
-        storage::check_exactness(values, node, self.dialect.arithmetic())?;
+        checks::exactness(values, node, self.dialect.arithmetic())?;
         let held = storage::inner(&values[node.output])?;
         let ranks::Fitted { op, inputs: shapes, output } = ranks::fit(values, node)?;
         let (output, mut inputs) = (held.shaped(&output), Vec::new());
@@ -133,8 +135,16 @@ impl<'b> Lowering<'b> {
         output: &Value,
         source: &[usize],
     ) -> Refusable<Term<'b>> {
-        let emit =
-            |inputs: &[Term<'b>], output: &Value| self.dialect.emit(op, inputs, output, source);
+        let emit = |inputs: &[Term<'b>], output: &Value| {
+            let moved = match op {
+                Op::Reshape => inputs[0],
+                Op::Transpose(order) if order.len() > inputs[0].rank() => {
+                    ranks::transpose_in_steps(inputs[0], source, order, self.dialect.max_rank())
+                }
+                _ => return self.dialect.emit(op, inputs, output),
+            };
+            Ok(moved.reshape(&output.shape).convert(output))
+        };
         let direct = self.attempt(|| emit(&storage::operands(op, inputs, output)?, output));
 
         let is_real = |value: &Value| {
@@ -154,7 +164,8 @@ impl<'b> Lowering<'b> {
             let real = if stays { output.clone() } else { Value::plain(float, &output.shape) };
             Ok(emit(&inputs, &real)?.convert(output))
         });
-        through_floats
-            .map_err(|reason| direct.err().filter(|it| it != storage::MIXED).unwrap_or(reason))
+        through_floats.map_err(|reason| {
+            direct.err().filter(|it| it != checks::NEEDS_FLOATS).unwrap_or(reason)
+        })
     }
 }

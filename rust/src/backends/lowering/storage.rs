@@ -2,18 +2,20 @@
 
 use half::f16;
 
+use super::checks;
 use super::ranks::held_shape;
-use crate::graph::passes::{Arithmetic, LARGEST_FLOAT, is_mask};
-use crate::graph::{Binary, Node, Op, Reduction, Refusable, Term, Value};
-use crate::tensor::{DType, Quantization};
+use crate::graph::passes::Arithmetic;
+use crate::graph::{Binary, Op, Refusable, Term, Value};
+use crate::tensor::{DType, LARGEST_HALF, Quantization};
 
 const SMALLEST_FLOAT: f64 = f16::MIN_POSITIVE_SUBNORMAL.to_f64_const();
-pub const MIXED: &str = "it has both quantized and float operands";
 
+/// As it is held at the edge of a device that converts it itself.
 pub fn outer(value: &Value) -> Value {
     value.shaped(&held_shape(&value.shape))
 }
 
+/// As it is held between nodes.
 pub fn inner(value: &Value) -> Refusable<Value> {
     let mut held = outer(value);
     held.dtype = match (value.dtype, &mut held.quantization) {
@@ -42,7 +44,7 @@ pub fn constant(value: &Value, op: &Op, arithmetic: Arithmetic) -> Refusable<Val
     if value.dtype.is_float() && !arithmetic.is_half {
         return Ok(Value { data: Some(data.clone()), ..held });
     }
-    let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > LARGEST_FLOAT;
+    let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > LARGEST_HALF;
     let is_lost = |x: f64| x != 0.0 && x.abs() < SMALLEST_FLOAT;
     if let Some(factor) = value.scalar().filter(|&x| *op == Op::Binary(Binary::Mul) && is_lost(x)) {
         return Err(format!("its factor {factor:e} would be zero in float16"));
@@ -50,98 +52,19 @@ pub fn constant(value: &Value, op: &Op, arithmetic: Arithmetic) -> Refusable<Val
         return Ok(Value { data: Some(data.clone()), ..held });
     }
     let numbers = value.reals().unwrap_or_default();
-    check_range(
+    checks::range(
         &numbers,
         value.dtype,
         !op.is_heavy() && *op != Op::Binary(Binary::Div),
         arithmetic,
     )?;
     // As infinity, zero times a mask would be NaN.
-    let limit = if value.dtype.is_float() { LARGEST_FLOAT } else { f64::INFINITY };
+    let limit = if value.dtype.is_float() { LARGEST_HALF } else { f64::INFINITY };
     Ok(Value::constant(
         held.dtype,
         &held.shape,
         numbers.into_iter().map(|x| x.clamp(-limit, limit)),
     ))
-}
-
-pub fn check_range(
-    numbers: &[f64],
-    dtype: DType,
-    may_mask: bool,
-    arithmetic: Arithmetic,
-) -> Refusable<()> {
-    let (held, fits): (_, &dyn Fn(f64) -> bool) = match dtype.is_float() {
-        true => (DType::F16, &|x| x.abs() <= LARGEST_FLOAT || (may_mask && is_mask(x))),
-        false => (DType::I32, &|x| {
-            f64::from(x as i32) == x && x.abs() <= arithmetic.integer_limit as f64
-        }),
-    };
-    let unfit = numbers.iter().find(|&&x| !fits(x));
-    unfit.map_or(Ok(()), |x| Err(format!("its constant {x} does not fit the device's {held}")))
-}
-
-/// Refuses integers that would differ from the CPU's.
-pub fn check_exactness(values: &[Value], node: &Node, arithmetic: Arithmetic) -> Refusable<()> {
-    let (input, output) = (&values[node.inputs[0]], &values[node.output]);
-    let may_wrap = match node.op {
-        Op::Binary(Binary::Min | Binary::Max) | Op::Reduce(Reduction::Min | Reduction::Max, _) => {
-            false
-        }
-        Op::Select | Op::Concat { .. } => false,
-        Op::Convert if input.real_dtype().is_float() && output.is_plain_integer() => {
-            let float = if arithmetic.is_half {
-                "round the number to float16 first"
-            } else {
-                "not overflow as the CPU does"
-            };
-            return Err(format!("the device would {float}"));
-        }
-        Op::Convert => input.dtype.may_overflow(output.dtype),
-        ref op => !op.moves(),
-    };
-    match may_wrap && output.is_plain_integer() && output.dtype.size() < 4 {
-        true => Err(format!("the device would not wrap {} as the CPU does", output.dtype)),
-        false => Ok(()),
-    }
-}
-
-/// A driver may validate these, and then crash.
-pub fn check_shapes(values: &[Value], node: &Node, max_rank: usize) -> Refusable<()> {
-    let shapes = || node.inputs.iter().chain([&node.output]).map(|&id| &values[id].shape);
-    if shapes().any(|shape| shape.contains(&0)) {
-        return Err("it has an empty operand".into());
-    }
-    match shapes().find(|shape| !(1..=max_rank).contains(&shape.len())) {
-        Some(shape) => Err(format!("the device has no tensors of rank {}", shape.len())),
-        None => Ok(()),
-    }
-}
-
-/// Only a conversion may have both quantized and float values.
-pub fn check_quantized(
-    op: &Op,
-    inputs: &[&Value],
-    output: &Value,
-    has_kernel: bool,
-) -> Refusable<()> {
-    let all = || inputs.iter().copied().chain([output]);
-    let is_mixed = *op != Op::Convert
-        && all().any(Value::is_quantized)
-        && (!has_kernel || all().any(|value| value.dtype.is_float()));
-    if is_mixed { Err(MIXED.into()) } else { Ok(()) }
-}
-
-/// Devices lack these on plain integers, or round them otherwise.
-pub fn needs_reals(op: &Op) -> bool {
-    op.is_heavy()
-        || matches!(
-            op,
-            Op::Binary(Binary::Div | Binary::Pow | Binary::Prelu)
-                | Op::Reduce(Reduction::Mean, _)
-                | Op::Pool(..)
-                | Op::Resize { .. }
-        )
 }
 
 /// The operands of a node that runs as it is stored: wholly quantized, or not at all.
@@ -157,7 +80,7 @@ pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<V
                 return Some(inputs[slot]).filter(|_| !value.dtype.is_float());
             }
             _ if slot == 2 && has_bias => bias(value, &values[0], &values[1])?,
-            // The driver mishandles scales that are far apart.
+            // The HTP mishandles scales that are far apart.
             Some(_) if !op.is_heavy() && value.scalar() == Some(0.0) => {
                 exactly_quantized(value, &values, op)?
             }
@@ -169,7 +92,7 @@ pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<V
         Some(inputs[slot].builder.add(stored))
     };
     let operands: Option<Vec<Term>> = values.iter().enumerate().map(operand).collect();
-    operands.filter(|_| !output.dtype.is_float()).ok_or_else(|| MIXED.into())
+    operands.filter(|_| !output.dtype.is_float()).ok_or_else(|| checks::NEEDS_FLOATS.into())
 }
 
 /// A float constant of one magnitude, such as a slope or a scale of ones, loses nothing.

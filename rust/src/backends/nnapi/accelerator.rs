@@ -3,24 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
+use super::compiler::Compiler;
 use super::executable::Compiled;
 use super::handles::{Compilation, Model};
-use super::{BACKEND, Driver, lower, sys};
+use super::{BACKEND, Driver, sys};
 use crate::backends::driver_cache::{self, Use};
-use crate::backends::{
-    Accelerator, Allocator, Binary, Compiler, Device, Executable, Named, Part, Performance, Refusal,
-};
+use crate::backends::{self, Accelerator, Allocator, Binary, Device, Executable, Performance};
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
-use crate::graph::Refusable;
 use crate::graph::passes::Arithmetic;
-use crate::tensor::show_shape;
 
 /// Exports hold them. Timeouts are in nanoseconds.
 #[derive(Clone, Copy, Message)]
@@ -42,15 +38,13 @@ pub struct Nnapi {
     performance: Performance,
     /// For the driver's own cache.
     cache_folder: Option<PathBuf>,
-    /// Whether a question has failed for a cause that may pass.
-    had_trouble: AtomicBool,
 }
 
 /// The binary of a build.
 #[derive(Message)]
-struct Models {
+pub struct Models {
     #[prost(btree_map = "string, message", tag = "1")]
-    by_name: BTreeMap<String, nnapi::Model>,
+    pub by_name: BTreeMap<String, nnapi::Model>,
 }
 
 impl Nnapi {
@@ -60,29 +54,11 @@ impl Nnapi {
         performance: Performance,
         cache_folder: Option<PathBuf>,
     ) -> Self {
-        Self { driver, settings, performance, cache_folder, had_trouble: false.into() }
-    }
-
-    /// Whether the device takes each operation.
-    pub(super) fn supports(&self, model: nnapi::Model) -> Refusable<()> {
-        let described: Vec<String> = model.operations.iter().map(|it| it.name().into()).collect();
-        let invalid = |error: Error| {
-            self.had_trouble.fetch_or(error.code() != Some(sys::BAD_DATA), Relaxed);
-            format!("NNAPI refuses {} ({error})", described.join(", "))
-        };
-        let model = Model::new(self.driver, self.configured(model)).map_err(invalid)?;
-        let Some(operation) = model.first_unsupported().map_err(invalid)? else { return Ok(()) };
-        let first = model.source.operand(operation.inputs[0]);
-        Err(format!(
-            "the device does not support {} of {} {}",
-            operation.name(),
-            first.dtype(),
-            show_shape(&first.dims)
-        ))
+        Self { driver, settings, performance, cache_folder }
     }
 
     /// What the caller chose overrides what the model came with.
-    fn configured(&self, model: nnapi::Model) -> nnapi::Model {
+    pub(super) fn configured(&self, model: nnapi::Model) -> nnapi::Model {
         let preference = match self.performance {
             Performance::LowPower => Some(sys::PREFER_LOW_POWER),
             Performance::Balanced => model.preference,
@@ -136,8 +112,8 @@ impl Accelerator for Nnapi {
         true
     }
 
-    fn compiler(&self) -> Result<Box<dyn Compiler + '_>> {
-        Ok(Box::new(self))
+    fn compiler(&self) -> Result<Box<dyn backends::Compiler + '_>> {
+        Ok(Box::new(Compiler::new(self)))
     }
 
     fn load(&self, binary: &Bytes, id: &str) -> Result<Box<dyn Binary>> {
@@ -167,32 +143,5 @@ impl Accelerator for Nnapi {
             ))
         };
         Ok(Box::new(models.by_name.into_iter().map(compile).collect::<Result<HashMap<_, _>>>()?))
-    }
-}
-
-impl Compiler for &Nnapi {
-    fn is_steady(&self) -> bool {
-        !self.had_trouble.load(Relaxed)
-    }
-
-    fn accepts(&self, part: &Part) -> Refusable<()> {
-        match part {
-            Part::Graph(graph) => lower::lower(graph, self).map(drop).map_err(|(_, reason)| reason),
-            Part::Nnapi(model) => self.supports(model.clone()),
-        }
-    }
-
-    fn compile(&self, parts: &[Named], _: bool) -> std::result::Result<Bytes, Refusal> {
-        let mut models = Models::default();
-        for (index, Named { name, part, .. }) in parts.iter().enumerate() {
-            let model = match part {
-                Part::Graph(graph) => {
-                    lower::lower(graph, self).map_err(|it| Refusal::of_step(index, it))?
-                }
-                Part::Nnapi(model) => model.clone(),
-            };
-            models.by_name.insert(name.clone(), model);
-        }
-        Ok(models.encode_to_vec().into())
     }
 }

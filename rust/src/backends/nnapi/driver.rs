@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use super::sys::{self, Functions, Handle};
 use super::{BACKEND, Libraries, call};
 use crate::backends::library::{Library, Started, c_text};
-use crate::backends::{Device, choose};
+use crate::backends::{Device, choose, rank_of_kind};
 use crate::error::{Error, Result};
 
 pub struct Driver {
@@ -47,11 +47,9 @@ impl Driver {
         let describe = |index| Self::describe(api, index, library, on_android);
         let mut drivers: Vec<Self> = (0..count).map(describe).collect::<Result<_>>()?;
         drivers.retain(|driver| driver.level >= sys::LEVEL_3);
-        let rank = |kind| {
-            (kind == sys::DEVICE_ACCELERATOR, kind == sys::DEVICE_GPU, kind != sys::DEVICE_CPU)
-        };
-        drivers.sort_by_key(|driver| {
-            Reverse((driver.device.is_hardware, rank(driver.kind), driver.level))
+        let kinds = [sys::DEVICE_ACCELERATOR, sys::DEVICE_GPU, sys::DEVICE_CPU];
+        drivers.sort_by_key(|it| {
+            (!it.device.is_hardware, rank_of_kind(it.kind, kinds), Reverse(it.level))
         });
         if drivers.is_empty() {
             Err(library.unusable("has no device of feature level 3 or later"))

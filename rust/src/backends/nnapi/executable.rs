@@ -3,15 +3,15 @@
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use crate::sync::Mutex;
-
-use super::handles::{Compilation, Owned, type_of};
+use super::handles::{Compilation, type_of};
 use super::memory::{self, Place};
 use super::slot::{Buffer, Slot};
 use super::{BACKEND, call, sys};
+use crate::backends::library::Owned;
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
 use crate::formats::nnapi::{Operand, Port};
+use crate::sync::Mutex;
 use crate::tensor::{Memory, Region, Registry, Shape, TensorRef, TensorSpec, Tensors, byte_len};
 
 const LARGEST_OPERAND: usize = u32::MAX as usize;
@@ -134,7 +134,8 @@ impl Compiled {
     fn grow(&self, slot: &mut Slot, execution: Owned) -> Result<bool> {
         let shapes = (0..slot.outputs.len()).map(|index| self.shape_of(&execution, index));
         let (shapes, mut has_grown) = (shapes.collect::<Result<Vec<_>>>()?, false);
-        drop(execution);
+        // The slot may have kept another execution that is bound to its buffers.
+        drop((execution, slot.execution.take()));
         for (buffer, shape) in
             slot.outputs.iter_mut().zip(shapes).filter(|(buffer, _)| buffer.shape.is_none())
         {

@@ -2,44 +2,13 @@
 //! in which they must be freed.
 
 use std::ffi::CStr;
-use std::ptr::null_mut;
 
 use bytes::Bytes;
 
-use super::sys::{self, Handle};
-use super::{Driver, Settings, call};
-use crate::backends::library::start_of;
+use super::{Driver, Settings, call, sys};
+use crate::backends::library::{Owned, start_of};
 use crate::error::Result;
 use crate::formats::nnapi::{self, Operand, Port};
-
-pub struct Owned {
-    pub raw: Handle,
-    free: sys::Free,
-}
-
-// SAFETY: finished models and compilations may be shared, and the others serve one run at a time.
-unsafe impl Send for Owned {}
-// SAFETY: as above.
-unsafe impl Sync for Owned {}
-
-impl Owned {
-    /// # Safety
-    /// `free` must be the function that frees what `create` writes.
-    pub unsafe fn create(
-        free: sys::Free,
-        create: impl FnOnce(*mut Handle) -> Result<()>,
-    ) -> Result<Self> {
-        let mut raw = null_mut();
-        create(&mut raw).map(|()| Self { raw, free })
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: by the contract of `create`.
-        unsafe { (self.free)(self.raw) }
-    }
-}
 
 /// It points into `dims`.
 pub fn type_of(operand: &Operand, dims: &[u32]) -> sys::OperandType {

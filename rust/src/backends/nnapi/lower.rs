@@ -1,10 +1,10 @@
 //! Rewrites a graph into the operators that NNAPI has, and writes it as a model.
 
+use super::compiler::Compiler;
+use super::sys;
 use super::writer::Writer;
-use super::{Nnapi, sys};
 use crate::backends::Accelerator;
-use crate::backends::lowering::ranks::{USUAL_RANK, transpose_in_steps};
-use crate::backends::lowering::{self, Dialect, storage};
+use crate::backends::lowering::{self, Dialect, checks, storage};
 use crate::formats::nnapi;
 use crate::graph::passes::Arithmetic;
 use crate::graph::{
@@ -16,44 +16,33 @@ use crate::tensor::Quantization;
 const LARGEST_BATCH: usize = 256;
 
 /// The error has the step of the node that has no lowering.
-pub fn lower(graph: &Graph, device: &Nnapi) -> Result<nnapi::Model, (usize, String)> {
-    let lowered = lowering::lower(graph, device)?;
-    let (mut writer, uses) = (Writer::new(&lowered.values, device), lowered.uses());
+pub fn lower(graph: &Graph, compiler: &Compiler) -> Result<nnapi::Model, (usize, String)> {
+    let lowered = lowering::lower(graph, compiler)?;
+    let (mut writer, uses) = (Writer::new(&lowered.values, compiler.device), lowered.uses());
     for node in &lowered.nodes {
         writer.write(node, uses[node.inputs[0]] == 1).map_err(|reason| (node.step, reason))?;
     }
     Ok(writer.finish(&lowered, graph))
 }
 
-impl Dialect for Nnapi {
+impl Dialect for Compiler<'_> {
     fn arithmetic(&self) -> Arithmetic {
-        Accelerator::arithmetic(self)
+        self.device.arithmetic()
     }
 
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
-        storage::check_shapes(values, node, USUAL_RANK)?;
-        self.supports(Writer::new(values, self).alone(node)?)
+        self.supports(Writer::new(values, self.device).alone(node)?)
     }
 
-    fn emit<'b>(
-        &self,
-        op: &Op,
-        inputs: &[Term<'b>],
-        output: &Value,
-        source: &[usize],
-    ) -> Refusable<Term<'b>> {
+    fn emit<'b>(&self, op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Term<'b>> {
         let (x, input) = (inputs[0], inputs[0].value());
         let on = |op: &Op, x: Term<'b>, output: &Value| {
             x.builder.node(op.clone(), &[&[x], &inputs[1..]].concat(), output.clone())
         };
         let result = match *op {
-            Op::Reshape => x.reshape(&output.shape),
             Op::Convert => x,
-            Op::Transpose(ref order) if order.len() > x.rank() => {
-                transpose_in_steps(x, source, order, USUAL_RANK).reshape(&output.shape)
-            }
             Op::Pad(padding, ref amounts) => x.pad(padding, amounts),
-            Op::MatMul => matmul(x, inputs[1], &output.shape, self.driver.level)?,
+            Op::MatMul => matmul(x, inputs[1], &output.shape, self.device.driver.level)?,
             Op::FullyConnected => dense(inputs, output)?,
             Op::Conv { ref window, groups } => conv(inputs, window.clone(), groups, output)?,
             Op::Clip { .. } if input.is_quantized() => on(op, x.convert(output), output),
@@ -70,7 +59,7 @@ impl Dialect for Nnapi {
                     .zip(output.quantization.as_ref())
                     .is_some_and(|(from, to)| from.scales[0] > 2.0 * to.scales[0]) =>
             {
-                return Err(storage::MIXED.into());
+                return Err(checks::NEEDS_FLOATS.into());
             }
             Op::Pool(..)
             | Op::Resize { .. }
@@ -91,7 +80,7 @@ fn fixed_output(op: &Op, wanted: &Value) -> Refusable<Value> {
     let is_fine_enough =
         wanted.quantization.as_ref().is_some_and(|stored| stored.scales[0] > 0.9 * scale);
     let fixed = Value { quantization: Some(Quantization::whole(scale, zero)), ..wanted.clone() };
-    is_fine_enough.then_some(fixed).ok_or_else(|| storage::MIXED.into())
+    is_fine_enough.then_some(fixed).ok_or_else(|| checks::NEEDS_FLOATS.into())
 }
 
 fn conv<'b>(

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::handles::{Compilation, Owned};
+use super::handles::Compilation;
 use super::{Driver, call, sys};
 use crate::backends::Allocator;
+use crate::backends::library::Owned;
 use crate::error::Result;
 use crate::tensor::{Region, Registry};
 
@@ -38,8 +39,8 @@ pub fn place(api: &sys::Functions, registry: &Registry<Owned>, region: &Region) 
     const WRITE: i32 = 2;
     let (file, start) = (region.file?, region.page_offset());
     let access = if region.is_writable { READ | WRITE } else { READ };
-    // As far as the padding of a tensor can reach.
-    let end = file.size.min((file.offset + region.len).next_multiple_of(4096));
+    // A driver may write to a tensor's padding.
+    let end = if file.is_ours { file.size } else { file.offset + region.len };
     // SAFETY: the range lies in the file, whose descriptor NNAPI duplicates.
     let create = || unsafe {
         Owned::create(api.Memory_free, |made| {

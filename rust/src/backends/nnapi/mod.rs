@@ -1,6 +1,7 @@
 //! Android's NNAPI. A build holds models in NNAPI's own terms, which the driver compiles on loading.
 
 mod accelerator;
+mod compiler;
 mod driver;
 mod executable;
 mod handles;

@@ -1,7 +1,7 @@
 //! Each operator of a lowered graph as NNAPI's operations.
 
 use super::writer::Writer;
-use crate::backends::lowering::storage::{check_quantized, needs_reals};
+use crate::backends::lowering::checks;
 use crate::formats::nnapi::{Operand, codes};
 use crate::graph::{
     Binary, Id, Node, Op, Padding, Pooling, Reduction, Refusable, Sampling, Unary, Value, Window,
@@ -28,8 +28,8 @@ fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
         | Op::Reduce(Reduction::Sum, _) => false,
         _ => true,
     };
-    check_quantized(op, inputs, output, takes_quantized)?;
-    if needs_reals(op) && inputs[0].is_plain_integer() {
+    checks::quantized(op, inputs, output, takes_quantized)?;
+    if checks::needs_reals(op) && inputs[0].is_plain_integer() {
         Err("NNAPI has no such operation on integers".into())
     } else if *op == Op::Select && output.dtype == DType::Bool {
         Err("NNAPI selects no truth values".into())

@@ -1,8 +1,9 @@
 //! What one run at a time needs: memory for its inputs and outputs, an execution and a burst.
 
 use super::call;
-use super::handles::{Compilation, Owned};
+use super::handles::Compilation;
 use super::memory::{self, Place, Preference};
+use crate::backends::library::Owned;
 use crate::error::Result;
 use crate::formats::nnapi::Operand;
 use crate::tensor::{DType, Memory, Region, Registry, Shape};

@@ -6,7 +6,6 @@ use crate::backends::library::functions;
 
 pub type Handle = *mut c_void;
 pub type Status = c_int;
-pub type Free = unsafe extern "C" fn(Handle);
 
 pub const LEVEL_3: i64 = 29;
 pub const LEVEL_6: i64 = 1_000_006;

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 
-use crate::sync::Mutex;
 use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_128;
@@ -18,6 +17,7 @@ use super::{Driver, sys};
 use crate::backends::{self, Accelerator, Allocator, Binary, Device, Executable, Performance};
 use crate::error::{Error, Result};
 use crate::graph::passes::Arithmetic;
+use crate::sync::Mutex;
 
 /// Exports hold them.
 #[derive(Clone, Copy, Message)]

@@ -18,10 +18,12 @@ use crate::error::Error;
 use crate::graph::Refusable;
 use crate::tensor::{DType, show_shape};
 
+/// The kind of a tensor that is no parameter.
+const OPERAND: i32 = 0;
+
 pub struct Compiler<'d> {
     pub device: &'d Nnrt,
-    /// Once each operation is built alone: whether any has been.
-    has_built: Cell<Option<bool>>,
+    asking: Cell<Asking>,
     /// Whether a question has failed for a cause that may pass.
     had_trouble: Cell<bool>,
     /// By the question without its weights, as layers repeat.
@@ -30,11 +32,17 @@ pub struct Compiler<'d> {
     casts: [OnceCell<Refusable<()>>; 2],
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Asking {
+    ByWord,
+    ByBuilding { has_built: bool },
+}
+
 impl<'d> Compiler<'d> {
     pub fn new(device: &'d Nnrt) -> Self {
         Self {
             device,
-            has_built: None.into(),
+            asking: Asking::ByWord.into(),
             had_trouble: false.into(),
             answers: RefCell::default(),
             casts: Default::default(),
@@ -43,7 +51,8 @@ impl<'d> Compiler<'d> {
 
     pub fn supports(&self, model: &Model) -> Refusable<()> {
         let mut outline = model.clone();
-        let weights = outline.tensors.iter_mut().filter(|it| it.kind == 0 && it.shape.len() > 1);
+        let weights =
+            outline.tensors.iter_mut().filter(|it| it.kind == OPERAND && it.shape.len() > 1);
         weights.for_each(|tensor| tensor.data = tensor.data.as_ref().map(|_| Bytes::new()));
         self.answers
             .borrow_mut()
@@ -89,9 +98,9 @@ impl<'d> Compiler<'d> {
                 describe(&model.operations[index])
             ));
         }
-        if self.has_built.get().is_some() {
+        if self.asking.get() != Asking::ByWord {
             self.device.build(model, None).map_err(failed(sys::FAILED))?;
-            self.has_built.set(Some(true));
+            self.asking.set(Asking::ByBuilding { has_built: true });
         }
         Ok(())
     }
@@ -109,13 +118,13 @@ impl backends::Compiler for Compiler<'_> {
 
     /// A device that builds nothing at all may be out of order.
     fn is_steady(&self) -> bool {
-        !self.had_trouble.get() && self.has_built.get() != Some(false)
+        !self.had_trouble.get() && self.asking.get() != (Asking::ByBuilding { has_built: false })
     }
 
     fn ask_harder(&self) -> bool {
-        let is_new = self.has_built.get().is_none();
+        let is_new = self.asking.get() == Asking::ByWord;
         if is_new {
-            self.has_built.set(Some(false));
+            self.asking.set(Asking::ByBuilding { has_built: false });
             self.answers.take();
         }
         is_new

@@ -1,13 +1,12 @@
 //! The devices of one NNRt library.
 
-use std::cmp::Reverse;
 use std::ptr::null;
 
 use super::model::{Model, Operation, Port, Tensor};
 use super::sys::{self, Functions};
 use super::{BACKEND, Libraries, call, codes, handles};
 use crate::backends::library::{Library, Started, c_slice, c_text};
-use crate::backends::{Device, choose};
+use crate::backends::{Device, choose, rank_of_kind};
 use crate::error::{Error, Result};
 use crate::tensor::DType;
 
@@ -67,13 +66,8 @@ impl Driver {
             Ok(Self { api, number, system_build: libraries.system_build.clone(), kind, device })
         };
         let mut drivers: Vec<Self> = numbers.into_iter().map(describe).collect::<Result<_>>()?;
-        drivers.sort_by_key(|&Self { kind, .. }| {
-            Reverse((
-                kind == sys::DEVICE_ACCELERATOR,
-                kind == sys::DEVICE_GPU,
-                kind != sys::DEVICE_CPU,
-            ))
-        });
+        let kinds = [sys::DEVICE_ACCELERATOR, sys::DEVICE_GPU, sys::DEVICE_CPU];
+        drivers.sort_by_key(|driver| rank_of_kind(driver.kind, kinds));
         if drivers.is_empty() { Err(library.unusable("has no device")) } else { Ok(drivers) }
     }
 }

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use crate::sync::Mutex;
 use smallvec::SmallVec;
 
 use super::compilation::Compilation;
@@ -13,6 +12,7 @@ use super::sys::{self, Functions, Handle};
 use super::{BACKEND, Driver, call, codes};
 use crate::backends::{Executable, Load, staging};
 use crate::error::{Error, Result};
+use crate::sync::Mutex;
 use crate::tensor::{
     DType, Memory, Region, Registry, Shape, TensorRef, TensorSpec, Tensors, byte_len, show_shape,
 };

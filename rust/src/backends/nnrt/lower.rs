@@ -5,8 +5,7 @@ use super::model::Model;
 use super::sys::MOST_OPERANDS;
 use super::writer::Writer;
 use crate::backends::Accelerator;
-use crate::backends::lowering::ranks::{USUAL_RANK, transpose_in_steps};
-use crate::backends::lowering::{self, Dialect, storage, substitute};
+use crate::backends::lowering::{self, Dialect, checks, storage, substitute};
 use crate::graph::passes::Arithmetic;
 use crate::graph::{Binary, Graph, Node, Op, Reduction, Refusable, Term, Value};
 use crate::tensor::DType;
@@ -22,7 +21,6 @@ impl Dialect for Compiler<'_> {
     }
 
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
-        storage::check_shapes(values, node, USUAL_RANK)?;
         self.supports(&Writer::new(values).alone(node)?)?;
         match node.op {
             Op::Convert => self.check_casts(
@@ -61,24 +59,14 @@ impl Dialect for Compiler<'_> {
         }))
     }
 
-    fn emit<'b>(
-        &self,
-        op: &Op,
-        inputs: &[Term<'b>],
-        output: &Value,
-        source: &[usize],
-    ) -> Refusable<Term<'b>> {
+    fn emit<'b>(&self, op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Term<'b>> {
         let (x, input) = (inputs[0], inputs[0].value());
         let on = |x: Term<'b>, output: &Value| {
             x.builder.node(op.clone(), &[&[x], &inputs[1..]].concat(), output.clone())
         };
         let (rows, width) = (input.count() / input.shape[x.rank() - 1], input.shape[x.rank() - 1]);
         let result = match *op {
-            Op::Reshape => x.reshape(&output.shape),
             Op::Convert => x,
-            Op::Transpose(ref order) if order.len() > x.rank() => {
-                transpose_in_steps(x, source, order, USUAL_RANK).reshape(&output.shape)
-            }
             Op::Pad(padding, ref amounts) => x.pad(padding, amounts),
             Op::Concat { axis } if inputs.len() > MOST_OPERANDS => {
                 let joined: Vec<Term> =
@@ -124,7 +112,7 @@ impl Dialect for Compiler<'_> {
 fn saturated(x: Term, min: f32, max: f32) -> Refusable<Term> {
     let value = x.value();
     let ((least, most), stored) =
-        value.real_range().zip(value.quantization.as_ref()).ok_or(storage::MIXED)?;
+        value.real_range().zip(value.quantization.as_ref()).ok_or(checks::NEEDS_FLOATS)?;
     let margin = f64::from(stored.scales[0]) / 2.0;
     Ok(match (f64::from(min) > least + margin, f64::from(max) < most - margin) {
         (false, false) => x,

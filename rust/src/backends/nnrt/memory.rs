@@ -29,7 +29,14 @@ impl Driver {
             let tensor =
                 own!(api, Tensor_CreateWithSize(self.number, bytes.raw, size), Tensor_Destroy)?;
             call!(api, Tensor_GetFd(tensor.raw, &mut fd))?;
-            let file = Backing { fd, offset: 0, size, maker: Some(BACKEND), can_shrink: false };
+            let file = Backing {
+                fd,
+                offset: 0,
+                size,
+                maker: Some(BACKEND),
+                is_ours: true,
+                can_shrink: false,
+            };
             Ok(Region::adopt((self.data_of(tensor.raw)?, len), true, Some(file), Box::new(tensor)))
         }
     }

@@ -72,9 +72,7 @@ impl Model {
         let described = || {
             let (tensor, dtype) =
                 (self.tensors.get(port.tensor as usize)?, codes::dtype(port.seen_as)?);
-            let mut spec =
-                TensorSpec { name: port.name.clone(), dtype, shape: None, quantization: None };
-            spec.set_shape(&tensor.sizes());
+            let spec = TensorSpec::fixed(port.name.clone(), dtype, &tensor.sizes());
             Some((spec, codes::dtype(tensor.data_type)?))
         };
         described().ok_or_else(|| Error::Model("the NNRt build is damaged".into()))

@@ -2,7 +2,7 @@
 
 use super::codes;
 use super::writer::{Parameters, Writer, reals};
-use crate::backends::lowering::storage::{check_quantized, needs_reals};
+use crate::backends::lowering::checks;
 use crate::graph::{
     Binary, Node, Op, Padding, Pooling, Reduction, Refusable, Sampling, Unary, Value, Window,
 };
@@ -22,8 +22,8 @@ fn check_types(op: &Op, inputs: &[&Value], output: &Value) -> Refusable<()> {
         Op::Pad(padding, _) => *padding == Padding::Constant(0.0),
         _ => op.moves(),
     };
-    check_quantized(op, inputs, output, takes_quantized)?;
-    if (needs_reals(op) || matches!(op, Op::Pad(..))) && inputs[0].is_plain_integer() {
+    checks::quantized(op, inputs, output, takes_quantized)?;
+    if (checks::needs_reals(op) || matches!(op, Op::Pad(..))) && inputs[0].is_plain_integer() {
         Err(format!("{NO_OPERATION} on integers"))
     } else if matches!(op, Op::Convert | Op::Slice(_) | Op::Pad(..))
         && inputs.iter().chain([&output]).any(|value| value.dtype == DType::Bool)

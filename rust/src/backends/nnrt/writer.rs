@@ -112,11 +112,11 @@ impl<'g> Writer<'g> {
 
     fn parameter(
         &mut self,
-        operation: &str,
+        is_scalar: bool,
         (_, kind, dtype): Parameter,
         numbers: Vec<f64>,
     ) -> u32 {
-        let shape = if operation == "LAYER_NORM" { vec![] } else { vec![numbers.len() as i32] };
+        let shape = if is_scalar { vec![] } else { vec![numbers.len() as i32] };
         let data = Value::constant(dtype, &[], numbers).data;
         self.push(Tensor {
             data_type: codes::data_type(dtype),
@@ -137,7 +137,8 @@ impl<'g> Writer<'g> {
         let ((code, known), output) = (codes::named(name), self.tensor(output)?);
         let add = |(suffix, numbers)| {
             let parameter = known.iter().find(|row| row.0 == suffix).expect("it is in the table");
-            self.parameter(name, *parameter, numbers)
+            // The builder of this one refuses a list of one.
+            self.parameter(name == "LAYER_NORM", *parameter, numbers)
         };
         let parameters = parameters.into_iter().map(add).collect();
         // MindSpore Lite's quantized pools ignore theirs.
@@ -155,7 +156,7 @@ impl<'g> Writer<'g> {
     /// Has the operation that makes `x` apply an activation, if it can.
     pub fn fuse(&mut self, x: u32, activation: f64) -> bool {
         let Some((operation, parameter)) = self.open.remove(&x) else { return false };
-        let parameter = self.parameter("", parameter, vec![activation]);
+        let parameter = self.parameter(false, parameter, vec![activation]);
         self.model.operations[operation].parameters.push(parameter);
         true
     }

@@ -67,8 +67,13 @@ impl Onnx {
         let threads = threads.or((engine.generation != generation()).then_some(1));
         let session = Session::create(engine, source, weights, threads).map_err(|error| {
             let text = format!("ONNX Runtime cannot load the model: {error}");
-            let lacks_kernel = error.code() == Some(OrtErrorCode::ORT_NOT_IMPLEMENTED as i64);
-            if lacks_kernel { Error::Unsupported(text) } else { Error::Model(text) }
+            match error {
+                Error::OutOfMemory { .. } | Error::File { .. } => error,
+                _ if error.code() == Some(OrtErrorCode::ORT_NOT_IMPLEMENTED as i64) => {
+                    Error::Unsupported(text)
+                }
+                _ => Error::Model(text),
+            }
         })?;
         Ok(Self {
             engine,

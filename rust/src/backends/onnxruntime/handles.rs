@@ -93,8 +93,10 @@ impl Session {
                 Some(threads) => call!(api, SetIntraOpNumThreads(options.raw(), threads as i32))?,
                 None => call!(api, DisablePerSessionThreads(options.raw()))?,
             }
-            if let Some(folder) =
-                weights.folder.as_ref().and_then(|folder| CString::new(folder.to_str()?).ok())
+            if let Some(folder) = weights
+                .folder
+                .as_ref()
+                .and_then(|folder| CString::new(folder.as_os_str().as_encoded_bytes()).ok())
             {
                 let key = c"session.model_external_initializers_file_folder_path";
                 call!(api, AddSessionConfigEntry(options.raw(), key.as_ptr(), folder.as_ptr()))?;
@@ -193,11 +195,11 @@ impl Session {
     }
 
     /// # Safety
-    /// The tensor's memory must outlive every use of the value.
+    /// The tensor's memory must outlive every use of the value. As an output, nothing else may use it.
     pub unsafe fn wrap(&self, tensor: &TensorRef) -> Result<Owned<OrtValue>> {
         let shape: SmallVec<[i64; 5]> = tensor.shape.iter().map(|&size| size as i64).collect();
         let (data, len) = (tensor.bytes.as_ptr().cast_mut().cast(), tensor.bytes.len());
-        // SAFETY: the number is one of the enum's, and the engine does not write to inputs.
+        // SAFETY: the number is one of the enum's, and the engine writes only to outputs.
         unsafe {
             let element_type = std::mem::transmute::<i32, ONNXTensorElementDataType>(
                 element_type_of(tensor.dtype),

@@ -11,6 +11,7 @@ use std::ffi::{c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 
 pub use executable::{Onnx, Source};
+use handles::{Owned, call};
 use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtErrorCode, OrtLoggingLevel, OrtStatusPtr};
 pub use translated::Translated;
 pub use weights::Weights;
@@ -20,7 +21,6 @@ use super::library::{Library, Started, c_text};
 use crate::error::{FailedCall, Fault, Result};
 use crate::log::{self, Level};
 use crate::process::{cores, generation};
-use handles::{Owned, call};
 
 const BACKEND: &str = "onnxruntime";
 
@@ -28,7 +28,7 @@ const BACKEND: &str = "onnxruntime";
 pub struct Engine {
     api: Api,
     env: Owned<OrtEnv>,
-    pool: pool::Gate,
+    gate: pool::Gate,
     /// The pool's threads are that process's.
     generation: usize,
     pub library: String,
@@ -77,7 +77,7 @@ impl Engine {
         Ok(Self {
             api,
             env,
-            pool: pool::Gate::default(),
+            gate: pool::Gate::default(),
             generation: generation(),
             library: library.path,
             version,

@@ -12,7 +12,6 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use crate::sync::{Condvar, Mutex, MutexGuard, unpoisoned};
 use ort_sys::{OrtStatusPtr, OrtValue};
 
 use super::handles::{Owned, Session, call};
@@ -21,6 +20,7 @@ use crate::backends::Load;
 use crate::error::Result;
 use crate::formats::onnx::identity_model;
 use crate::process::cores;
+use crate::sync::{Condvar, Mutex, MutexGuard, unpoisoned};
 use crate::tensor::{DType, TensorRef};
 
 /// Shorter runs are too small for the engine to spread over threads.
@@ -63,21 +63,21 @@ impl Engine {
         if load.expected < SHORTEST_PARALLEL_RUN {
             return None;
         }
-        let gate = &self.pool;
+        let gate = &self.gate;
         let mut counts = gate.counts.lock();
         counts.crowded_runs += usize::from(load.crowded);
         // The margin keeps threads from coming and going with each run that starts or ends.
         let wanted = counts.wanted.clamp(counts.crowded_runs, 2 * counts.crowded_runs);
-        self.hold(gate, counts, wanted);
+        self.hold(counts, wanted);
         load.crowded.then(|| Share(gate))
     }
 
     pub(super) fn rest(&'static self) {
-        let gate = &self.pool;
-        self.hold(gate, gate.counts.lock(), usize::MAX);
+        self.hold(self.gate.counts.lock(), usize::MAX);
     }
 
-    fn hold(&'static self, gate: &Gate, mut counts: MutexGuard<Counts>, wanted: usize) {
+    fn hold(&'static self, mut counts: MutexGuard<Counts>, wanted: usize) {
+        let gate = &self.gate;
         counts.wanted = wanted.min(cores() - 1);
         if counts.held_threads > counts.wanted {
             gate.opened.notify_all();
@@ -87,17 +87,17 @@ impl Engine {
         drop(counts);
         for _ in 0..missing {
             // Failing to hold a thread costs only speed.
-            if self.hold_a_thread(gate).is_err() {
+            if self.hold_a_thread().is_err() {
                 gate.counts.lock().held_threads -= 1;
             }
         }
     }
 
-    fn hold_a_thread(&'static self, gate: &Gate) -> Result<()> {
+    fn hold_a_thread(&'static self) -> Result<()> {
         static NOTHING: [u32; 1] = [0];
         let create =
             || Session::create(self, Source::Bytes(&identity_model()), &Weights::default(), None);
-        let decoy = gate.decoy.get_or_init(create).as_ref().map_err(Clone::clone)?;
+        let decoy = self.gate.decoy.get_or_init(create).as_ref().map_err(Clone::clone)?;
         IS_CALLER.set(true);
         // SAFETY: the input is static, and `wait_at_gate` frees the `Hold` once it is unused.
         unsafe {
@@ -142,7 +142,7 @@ unsafe extern "C" fn wait_at_gate(
     // SAFETY: the output is ours; releasing a null one does nothing.
     drop((input, unsafe { Owned::new(output, engine.api.0.ReleaseValue) }));
     engine.api.check("RunAsync", status).ok();
-    let gate = &engine.pool;
+    let gate = &engine.gate;
     let is_held = |counts: &mut Counts| !IS_CALLER.get() && counts.held_threads <= counts.wanted;
     unpoisoned(gate.opened.wait_while(gate.counts.lock(), is_held)).held_threads -= 1;
 }

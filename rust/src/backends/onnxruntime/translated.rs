@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::sync::Mutex;
-
 use super::{Engine, Onnx};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::formats::{nnapi, onnx};
+use crate::sync::Mutex;
 use crate::tensor::{Shape, TensorRef, TensorSpec, Tensors};
 
 /// Each holds a copy of the weights.
@@ -52,9 +51,7 @@ impl Translated {
 
     fn add(&self, model: &nnapi::Model, shapes: Vec<Shape>) -> Result<Arc<Onnx>> {
         let program = model.program(&shapes)?;
-        let written = program
-            .graph_between(&program.inputs, &program.outputs)
-            .and_then(|graph| onnx::write(&graph));
+        let written = program.graph().and_then(|graph| onnx::write(&graph));
         let written = written.map_err(|why| {
             Error::Input(format!("the CPU cannot run the NNAPI model at these shapes:{why}"))
         })?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::compiler::Compiler;
-use super::{Context, Driver, Graph, Libraries, Unit, Voter};
+use super::{Compiled, Context, Driver, Libraries, Unit, Voter};
 use crate::backends::{self, Accelerator, Allocator, Binary, Device, Executable, Performance};
 use crate::error::Result;
 use crate::graph::passes::Arithmetic;
@@ -62,8 +62,9 @@ impl Accelerator for Qnn {
         self.driver.shares_weights
     }
 
-    fn voter(&self) -> Option<&Voter> {
-        Some(&self.voter)
+    fn set_performance(&self, performance: Performance) -> bool {
+        self.voter.vote(Some(performance));
+        true
     }
 
     fn compiler(&self) -> Result<Box<dyn backends::Compiler + '_>> {
@@ -79,6 +80,6 @@ impl Accelerator for Qnn {
 impl Binary for Arc<Context> {
     fn part(&self, name: &str) -> Option<Result<Arc<dyn Executable>>> {
         let index = self.graph_names().iter().position(|other| other == name)?;
-        Some(Graph::retrieve(self, index).map(|graph| Arc::new(graph) as _))
+        Some(Compiled::retrieve(self, index).map(|graph| Arc::new(graph) as _))
     }
 }

@@ -188,8 +188,7 @@ impl TensorInfo {
             (template.quantization.definition, template.quantization.encoding) =
                 (sys::UNDEFINED, sys::UNDEFINED);
         }
-        let mut spec = TensorSpec { name, dtype, shape: None, quantization };
-        spec.set_shape(&shape);
+        let spec = TensorSpec { quantization, ..TensorSpec::fixed(name, dtype, &shape) };
         Ok(Self { spec, shape, byte_len, template, name: c_name, dimensions: dimensions.to_vec() })
     }
 

@@ -7,19 +7,20 @@ use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use crate::sync::MutexGuard;
 use bytes::Bytes;
 
-use super::describe::{Tensor, with_operation};
 use super::driver::with_config;
 use super::emulator::{Claim, EmulatedChip, turn};
 use super::lower::lower;
+use super::names::is_verdict;
 use super::sys::{self, Handle};
-use super::{BACKEND, Driver, call, operators};
+use super::writer::{Tensor, with_operation};
+use super::{BACKEND, Driver, call, operations};
 use crate::backends::{self, Named, Part, Refusal, stdio};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Id, Node, Refusable, Value};
 use crate::log;
+use crate::sync::MutexGuard;
 use crate::tensor::Memory;
 
 pub struct Compiler {
@@ -27,6 +28,7 @@ pub struct Compiler {
     emulation: Option<(EmulatedChip, Arc<Claim>)>,
     /// Whether a question has failed for a cause that may pass.
     had_trouble: Cell<bool>,
+    /// On a chip too, where compiling side by side is not known to be safe.
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -72,7 +74,7 @@ impl Compiler {
                 format!("{kind}{} {}", value.dtype, crate::tensor::show_shape(&value.shape))
             };
             let operands: Vec<String> = node.inputs.iter().take(3).map(describe).collect();
-            let name = operators::describe(values, node).0.to_string_lossy();
+            let name = operations::describe(values, node).0.to_string_lossy();
             let cause = match &error {
                 Error::Device(fault) => {
                     fault.call.map_or(String::new(), |call| format!("code {}", call.code))
@@ -120,11 +122,6 @@ impl backends::Compiler for Compiler {
             draft.serialize().map_err(nobody)
         })
     }
-}
-
-/// Whether it speaks of the operation: unsupported, refused by its package, unknown or misconfigured.
-fn is_verdict(error: &Error) -> bool {
-    matches!(error.code(), None | Some(1000 | 3100..3200 | 4003..=4005 | 6005))
 }
 
 fn node_name(index: usize) -> String {

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::sync::{Mutex, MutexGuard};
-
 use super::driver::create_device;
+use super::names::FIRST_CHIP;
 use super::sys::Handle;
 use super::{BACKEND, Driver, call};
 use crate::error::{Error, Result};
+use crate::sync::{Mutex, MutexGuard};
 
 /// The chips whose HTP is a V68.
 const V68_CHIPS: [u32; 10] = [30, 32, 34, 35, 37, 38, 39, 62, 63, 93];
@@ -46,7 +46,7 @@ impl Driver {
     pub fn check_chip(&'static self, wanted: Option<u32>) -> Result<()> {
         let chip = self.chip(wanted);
         let has_htp = || {
-            chip >= V68_CHIPS[0]
+            chip >= FIRST_CHIP
                 && !CHIPS_WITHOUT_HTP.contains(&chip)
                 && EmulatedChip::create(self, chip, &turn()).is_ok()
         };

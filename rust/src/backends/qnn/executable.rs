@@ -10,7 +10,7 @@ use crate::backends::{Executable, Load};
 use crate::error::{Error, Fault, Result};
 use crate::tensor::{Region, Tensor, TensorRef, TensorSpec, Tensors, show_shape};
 
-pub struct Graph {
+pub struct Compiled {
     context: Arc<Context>,
     handle: Handle,
     inputs: Vec<TensorInfo>,
@@ -20,11 +20,11 @@ pub struct Graph {
 }
 
 // SAFETY: a graph may run on several threads at once, each with tensors of its own.
-unsafe impl Send for Graph {}
+unsafe impl Send for Compiled {}
 // SAFETY: as above.
-unsafe impl Sync for Graph {}
+unsafe impl Sync for Compiled {}
 
-impl Graph {
+impl Compiled {
     /// `index` is a position in `context.graph_names()`.
     pub fn retrieve(context: &Arc<Context>, index: usize) -> Result<Self> {
         let info = &context.info.graphs[index];
@@ -53,7 +53,7 @@ impl Graph {
     }
 }
 
-impl Executable for Graph {
+impl Executable for Compiled {
     fn inputs(&self) -> &[TensorSpec] {
         &self.input_specs
     }

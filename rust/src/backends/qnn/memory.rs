@@ -21,7 +21,7 @@ pub struct FastRpc {
     imports: Registry<Import>,
 }
 
-/// Of one backend.
+/// How one backend shares memory with the DSP.
 pub struct Sharing {
     rpc: &'static FastRpc,
     /// Until the backend says otherwise: it claims to register even where it does not.
@@ -65,7 +65,14 @@ impl Allocator for Driver {
                 start.write_bytes(0, size);
                 let (fd, block) =
                     ((rpc.api.rpcmem_to_fd)(made), Block(rpc, made.expose_provenance()));
-                let file = Backing { fd, offset: 0, size, maker: Some(BACKEND), can_shrink: false };
+                let file = Backing {
+                    fd,
+                    offset: 0,
+                    size,
+                    maker: Some(BACKEND),
+                    is_ours: true,
+                    can_shrink: false,
+                };
                 Region::adopt((start, len), true, (fd >= 0).then_some(file), Box::new(block))
             })
         })

@@ -3,23 +3,23 @@
 mod accelerator;
 mod binary;
 mod compiler;
-mod describe;
+mod context;
 mod driver;
 mod emulator;
 mod executable;
-mod handles;
 mod lower;
 mod memory;
 mod names;
-mod operators;
+mod operations;
 mod power;
 mod profile;
 mod sys;
+mod writer;
 
 pub use accelerator::Qnn;
+pub use context::Context;
 pub use driver::Driver;
-pub use executable::Graph;
-pub use handles::Context;
+pub use executable::Compiled;
 pub use power::Voter;
 
 use super::Location;

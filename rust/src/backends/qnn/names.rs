@@ -1,4 +1,7 @@
-//! The names of QNN's error codes and chips.
+//! What QNN's error codes mean, and the names of its chips.
+
+use super::sys::NOT_SUPPORTED;
+use crate::error::Error;
 
 const ERRORS: &[(i64, &str)] = &[
     (1000, "QNN_COMMON_ERROR_NOT_SUPPORTED"),
@@ -72,6 +75,16 @@ const ERRORS: &[(i64, &str)] = &[
     (30010, "QNN_SYSTEM_CONTEXT_ERROR_MALFORMED_BINARY"),
 ];
 
+/// Whether it speaks of the device rather than of a binary: memory, system, communication.
+pub fn is_trouble(error: &Error) -> bool {
+    error.is_lost() || matches!(error.code(), Some(1002 | 1003 | 1010))
+}
+
+/// Whether it speaks of an operation: unsupported, refused by its package, unknown or misconfigured.
+pub fn is_verdict(error: &Error) -> bool {
+    matches!(error.code(), None | Some(NOT_SUPPORTED | 3100..3200 | 4003..=4005 | 6005))
+}
+
 /// The chips by SoC model, from `FIRST_CHIP` on; `-` marks a number that has none.
 const CHIPS: &str = "\
     SM8350 SM4350 SM7350 QCS410 SM8325 SM7325 SM8450 SC8280X SM7315 SA8295 SM6225 SM7450 \
@@ -80,7 +93,7 @@ const CHIPS: &str = "\
     QCS8550 SA8620P SM8635 SM8750 SM7675 SM4635 SA8797 SM7635 SM6650 SXR2330P SM6475 QCS9100 \
     QCM6690 IPQ9574 IPQ5404 IPQ5424 QCS8300 QCS2290 SA525M SM8735 SM7750 SM8850";
 /// The first with an HTP.
-const FIRST_CHIP: u32 = 30;
+pub const FIRST_CHIP: u32 = 30;
 
 pub fn error_name(code: i64) -> &'static str {
     ERRORS.iter().find(|row| row.0 == code).map_or("unknown", |row| row.1)

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::ptr::null;
 use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
-
 use super::{Driver, Unit, call, sys};
 use crate::backends::Performance;
 use crate::error::Result;
+use crate::sync::Mutex;
 
 const PERFORMANCE_MODE: u32 = 0x10;
 
@@ -22,7 +21,7 @@ pub struct Voter {
 struct Vote {
     functions: &'static sys::Infrastructure,
     id: u32,
-    /// The driver's count when it was cast.
+    /// `Driver::restarts` when it was cast.
     restarts: u64,
 }
 

@@ -210,7 +210,6 @@ pub struct HtpMemory {
 }
 
 /// `libcdsprpc`.
-#[cfg_attr(test, expect(dead_code, reason = "no header's functions are listed to test against"))]
 pub mod rpc {
     use std::ffi::c_int;
 

@@ -8,10 +8,9 @@ mod operations;
 mod read;
 mod windows;
 
+pub use blob::{Parts, is_blob};
 use bytes::Bytes;
 use prost::Message;
-
-pub use blob::{Parts, is_blob};
 
 use super::onnx::element_type_of;
 use super::sealed::{NNAPI, seal, unseal};

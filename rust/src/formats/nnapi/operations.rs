@@ -3,7 +3,7 @@
 //! Nothing has validated a blob, so whatever would not fit the graph is refused here.
 
 use super::Operand;
-use crate::formats::elementwise::{binary_of, unary_of};
+use crate::formats::lite::{activated, binary_of, softmax, unary_of};
 use crate::formats::{NO_TRANSLATION, UNFIT, check_axes, require};
 use crate::graph::{Binary, Op, Reduction, Refusable, Term, Unary, Value};
 use crate::tensor::{DType, Shape};
@@ -82,13 +82,7 @@ impl<'b> Node<'_, 'b> {
     }
 
     pub fn activated(&self, x: Term<'b>, slot: usize) -> Refusable<Term<'b>> {
-        match self.number(slot)? as i64 {
-            0 => Ok(x),
-            1 => Ok(x.relu()),
-            2 => Ok(x.clip(-1.0, 1.0)),
-            3 => Ok(x.clip(0.0, 6.0)),
-            other => Err(format!("its activation {other} is unknown")),
-        }
+        activated(x, self.number(slot)? as i64)
     }
 
     pub fn translate(&self) -> Refusable<Vec<Term<'b>>> {
@@ -142,19 +136,9 @@ impl<'b> Node<'_, 'b> {
         };
         let reduce = |reduction| {
             let axes = self.axes(1)?;
-            let result = match x.value().dtype {
-                DType::Bool => x.reduce_truth(reduction, &axes),
-                _ => x.reduce(reduction, &axes),
-            };
-            Ok::<_, String>(reduced(result, &axes, self.flag(2)?))
+            Ok::<_, String>(reduced(x.reduce(reduction, &axes), &axes, self.flag(2)?))
         };
-        let softmax = |op| {
-            let scaled = match self.number(1)? {
-                1.0 => x,
-                beta => x * beta,
-            };
-            Ok::<_, String>(scaled.softmax(self.axis(2)?, op))
-        };
+        let softmax = |op| Ok::<_, String>(softmax(x, self.number(1)?, self.axis(2)?, op));
         Ok(match self.op {
             "QUANTIZE" | "DEQUANTIZE" => x,
             "CAST" if x.value().is_stored_like(&self.outputs[0]) => x,

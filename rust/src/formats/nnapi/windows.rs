@@ -2,8 +2,9 @@
 
 use super::codes;
 use super::operations::Node;
+use crate::formats::lite::sampling;
 use crate::formats::{LONGEST_ENUMERATED, NO_TRANSLATION, UNFIT, require};
-use crate::graph::{Padding, Pooling, Refusable, Sampling, Term, Unary, Window};
+use crate::graph::{Padding, Pooling, Refusable, Term, Unary, Window};
 
 const SAME: f64 = 1.0;
 
@@ -33,7 +34,7 @@ impl<'b> Node<'_, 'b> {
                     layout == 10,
                     &shape,
                 )?;
-                require((0..2).all(|axis| window.pads[axis].iter().all(|&pad| pad < size[axis])))?;
+                window.check_pads()?;
                 match self.op {
                     "MAX_POOL_2D" => x.pool(Pooling::Max, window)?,
                     "AVERAGE_POOL_2D" => x.pool(Pooling::Average, window)?,
@@ -85,11 +86,7 @@ impl<'b> Node<'_, 'b> {
         }
         let window = self.window(window, 3, layout >= 10, &x.shape())?;
         let (inner, outer) = (weights.shape()[2], weights.shape()[3]);
-        require(
-            channels % inner == 0
-                && outer % (channels / inner) == 0
-                && (self.op != "CONV_2D" || inner == channels),
-        )?;
+        require(self.op != "CONV_2D" || inner == channels)?;
         x.conv(weights, Some(self.bias(outer)?), window)
     }
 
@@ -125,12 +122,7 @@ impl<'b> Node<'_, 'b> {
         };
         Ok(match self.op {
             "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" => {
-                let sampling = match (self.flag(layout + 1)?, self.flag(layout + 2)?) {
-                    (false, false) => Sampling::Asymmetric,
-                    (true, false) => Sampling::AlignCorners,
-                    (false, true) => Sampling::HalfPixel,
-                    (true, true) => return Err(UNFIT.into()),
-                };
+                let sampling = sampling(self.flag(layout + 1)?, self.flag(layout + 2)?)?;
                 let taps = |axis: usize, slot: usize| {
                     let (from, given) = (x.shape()[axis], self.number(slot)?);
                     let is_scale = self.operands[slot].code != codes::INT32;

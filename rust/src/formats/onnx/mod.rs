@@ -14,7 +14,7 @@ use bytes::Bytes;
 use prost::Message;
 pub use skim::{MAX_BYTES, Outline};
 pub use split::{ContextNode, ContextSource, CpuNodes, Stage};
-pub use write::write;
+pub use write::{identity_model, write};
 
 use crate::error::{Error, Result};
 use crate::graph::Label;
@@ -64,16 +64,9 @@ impl Model {
 
     /// The names of the inputs that a caller gives: weights may be listed as inputs too.
     pub fn input_names(&self) -> Result<Vec<&str>> {
-        let weights: HashSet<String> = self.weight_names()?.into_iter().collect();
+        let weights: HashSet<String> = weight_names(&self.graph)?.into_iter().collect();
         let names = self.graph.input.iter().map(|input| input.name.as_str());
         Ok(names.filter(|name| !weights.contains(*name)).collect())
-    }
-
-    /// Of the dense weights, then of the sparse ones.
-    fn weight_names(&self) -> Result<Vec<String>> {
-        let dense = initializers(&self.graph)?.into_iter().map(|tensor| Ok(tensor.name));
-        let name = |encoded| decode(encoded).map(|sparse: proto::SparseTensor| sparse.values.name);
-        dense.chain(self.graph.sparse_initializer.iter().map(name)).collect()
     }
 
     /// A model with this graph, and otherwise like this one.
@@ -122,37 +115,6 @@ fn untyped(name: &str) -> proto::ValueInfo {
     proto::ValueInfo { name: name.into(), value_type: None }
 }
 
-/// A model that copies the float32 tensor `x` to `y`.
-pub fn identity_model() -> Vec<u8> {
-    let value = |name: &str| {
-        declare(&TensorSpec {
-            name: name.into(),
-            dtype: DType::F32,
-            shape: None,
-            quantization: None,
-        })
-    };
-    let node = proto::Node {
-        input: vec!["x".into()],
-        output: vec!["y".into()],
-        op_type: "Identity".into(),
-        ..Default::default()
-    };
-    let graph = proto::Graph {
-        node: vec![node.encode_to_vec().into()],
-        input: vec![value("x")],
-        output: vec![value("y")],
-        ..Default::default()
-    };
-    standalone(graph, 13)
-}
-
-fn standalone(graph: proto::Graph, opset: i64) -> Vec<u8> {
-    let opset_import = vec![proto::Opset { domain: String::new(), version: opset }];
-    proto::Model { ir_version: 10, graph: Some(graph), opset_import, functions: Vec::new() }
-        .encode_to_vec()
-}
-
 fn declare(spec: &TensorSpec) -> proto::ValueInfo {
     let dim = |dim: &Dim| proto::Dimension {
         value: dim.size().map(|size| size as i64),
@@ -164,18 +126,15 @@ fn declare(spec: &TensorSpec) -> proto::ValueInfo {
     proto::ValueInfo { name: spec.name.clone(), value_type: Some(proto::Type { tensor }) }
 }
 
-/// Calls `each` on `graph` and on every body nested in it.
-fn visit(
-    graph: &proto::Graph,
-    each: &mut impl FnMut(&proto::Graph, &[proto::Node]) -> Result<()>,
-) -> Result<()> {
-    let nodes: Vec<proto::Node> = graph.node.iter().map(decode).collect::<Result<_>>()?;
-    each(graph, &nodes)?;
-    nodes.iter().flat_map(bodies).try_for_each(|body| visit(body, each))
-}
-
 fn bodies(node: &proto::Node) -> impl Iterator<Item = &proto::Graph> {
     node.attribute.iter().filter_map(|attribute| attribute.graph.as_deref())
+}
+
+/// Of the dense weights, then of the sparse ones.
+fn weight_names(graph: &proto::Graph) -> Result<Vec<String>> {
+    let dense = initializers(graph)?.into_iter().map(|tensor| Ok(tensor.name));
+    let name = |encoded| decode(encoded).map(|sparse: proto::SparseTensor| sparse.values.name);
+    dense.chain(graph.sparse_initializer.iter().map(name)).collect()
 }
 
 fn initializers(graph: &proto::Graph) -> Result<Vec<proto::Tensor>> {

@@ -155,3 +155,9 @@ pub struct Dimension {
     #[prost(string, optional, tag = "2")]
     pub param: Option<String>,
 }
+
+impl Node {
+    pub fn attribute_named(&self, name: &str) -> Option<&Attribute> {
+        self.attribute.iter().find(|attribute| attribute.name == name)
+    }
+}

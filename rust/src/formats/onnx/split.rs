@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bytes::Bytes;
 
-use super::{Model, bodies, declare, initializers, label, proto, untyped, visit};
+use super::{Model, bodies, declare, decode, initializers, label, proto, untyped, weight_names};
 use crate::error::{Error, Result};
 use crate::graph::Label;
 use crate::tensor::TensorSpec;
@@ -105,7 +105,7 @@ impl Model {
             }
         }
         node.reverse();
-        let mut is_used = self.weight_names()?.into_iter().map(|name| needed.contains(&name));
+        let mut is_used = weight_names(&self.graph)?.into_iter().map(|name| needed.contains(&name));
         let mut used = |weights: &[Bytes]| {
             weights.iter().filter(|_| is_used.next() == Some(true)).cloned().collect()
         };
@@ -125,11 +125,15 @@ impl Model {
 pub(super) fn outer_reads(nodes: &[proto::Node]) -> Result<BTreeSet<String>> {
     let mut reads: BTreeSet<String> = nodes.iter().flat_map(|node| node.input.clone()).collect();
     for body in nodes.iter().flat_map(bodies) {
-        visit(body, &mut |graph, nodes| {
-            reads.extend(nodes.iter().flat_map(|node| node.input.clone()));
-            reads.extend(graph.output.iter().map(|output| output.name.clone()));
-            Ok(())
-        })?;
+        let inner: Vec<proto::Node> = body.node.iter().map(decode).collect::<Result<_>>()?;
+        let mut names = outer_reads(&inner)?;
+        names.extend(body.output.iter().map(|output| output.name.clone()));
+        let made = inner.into_iter().flat_map(|node| node.output);
+        let given = body.input.iter().map(|input| input.name.clone());
+        for own in made.chain(given).chain(weight_names(body)?) {
+            names.remove(&own);
+        }
+        reads.extend(names);
     }
     for made in nodes.iter().flat_map(|node| &node.output) {
         reads.remove(made);
@@ -141,7 +145,7 @@ pub(super) fn outer_reads(nodes: &[proto::Node]) -> Result<BTreeSet<String>> {
 
 impl ContextNode {
     fn read(node: &proto::Node) -> Result<Self> {
-        let find = |name: &str| node.attribute.iter().find(|attribute| attribute.name == name);
+        let find = |name: &str| node.attribute_named(name);
         let flag = |name: &str, default: bool| find(name).map_or(default, |found| found.int != 0);
         let bytes = |name: &str| find(name).map(|found| found.text.clone()).unwrap_or_default();
         let text = |name: &str| String::from_utf8_lossy(&bytes(name)).into_owned();

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use prost::Message;
 
-use super::{declare, element_type_of, proto, standalone};
+use super::{declare, element_type_of, proto};
 use crate::graph::{
     Binary, Graph, Id, Node, Op, Padding, Pooling, Port, Reduction, Refusable, Sampling, Unary,
     Value, Window,
@@ -33,20 +33,14 @@ struct Writer<'g> {
     stored: HashMap<Id, String>,
 }
 
-/// Only for the operators that NNAPI's operations are translated to.
+/// For the operators that NNAPI's and NNRt's operations become. The variants of `Unary`, `Binary`
+/// and `Reduction` are named as in ONNX.
 pub fn write(graph: &Graph) -> Refusable<Vec<u8>> {
     let mut writer =
         Writer { values: &graph.values, graph: proto::Graph::default(), stored: HashMap::new() };
     let declared = |port: &Port| {
         let value = &graph.values[port.id];
-        let mut spec = TensorSpec {
-            name: port.name.clone(),
-            dtype: value.dtype,
-            shape: None,
-            quantization: None,
-        };
-        spec.set_shape(&value.shape);
-        declare(&spec)
+        declare(&TensorSpec::fixed(port.name.clone(), value.dtype, &value.shape))
     };
     writer.stored.extend(graph.inputs.iter().map(|port| (port.id, port.name.clone())));
     for node in &graph.nodes {
@@ -69,7 +63,16 @@ pub fn write(graph: &Graph) -> Refusable<Vec<u8>> {
     }
     let (input, output) =
         (graph.inputs.iter().map(declared).collect(), graph.outputs.iter().map(declared).collect());
-    Ok(standalone(proto::Graph { input, output, ..writer.graph }, OPSET))
+    let graph = Some(proto::Graph { input, output, ..writer.graph });
+    let opset_import = vec![proto::Opset { domain: String::new(), version: OPSET }];
+    Ok(proto::Model { ir_version: 10, graph, opset_import, functions: Vec::new() }.encode_to_vec())
+}
+
+/// A model that copies one float32 from `x` to `y`.
+pub fn identity_model() -> Vec<u8> {
+    let [inputs, outputs] = ["x", "y"].map(|name| vec![Port { name: name.into(), id: 0 }]);
+    let values = vec![Value::plain(DType::F32, &[1])];
+    write(&Graph { values, nodes: Vec::new(), inputs, outputs }).expect("it has no operator")
 }
 
 impl Writer<'_> {

@@ -19,6 +19,10 @@ impl Model<'_> {
         buffers: &[Table],
         room: &mut usize,
     ) -> Result<Option<Value>> {
+        // State stays inside the engine.
+        if table.scalar(tensor::IS_VARIABLE)? != [0] {
+            return Ok(None);
+        }
         let [tensor_type] = table.scalar(tensor::TYPE)?;
         let is_nibbles = tensor_type == schema::INT4;
         let Ok(dtype) = (if is_nibbles { Ok(DType::I8) } else { schema::dtype_of(tensor_type) })
@@ -27,6 +31,7 @@ impl Model<'_> {
         };
         let sizes = table.ints(tensor::SHAPE)?.into_iter();
         let shape: Shape = sizes.map(|size| usize::try_from(size).unwrap_or(1)).collect();
+        // An empty axis must not excuse the others from the limit.
         byte_len(dtype, &shape.iter().map(|&size| size.max(1)).collect::<Shape>())?;
         let (mut value, len) = (Value::plain(dtype, &shape), byte_len(dtype, &shape)?);
         if let Some(parameters) = table.table(tensor::QUANTIZATION)?.filter(|_| dtype.is_integer())
@@ -44,10 +49,7 @@ impl Model<'_> {
             }
         }
         let stored = buffers.get(table.index(tensor::BUFFER)?).map(|&buffer| self.content(buffer));
-        let stored = stored.transpose()?.filter(|stored| !stored.is_empty());
-        let Some(stored) =
-            stored.filter(|_| table.scalar(tensor::IS_VARIABLE).is_ok_and(|it| it == [0]))
-        else {
+        let Some(stored) = stored.transpose()?.filter(|stored| !stored.is_empty()) else {
             let has_axis = value.quantization.as_ref().is_some_and(|stored| stored.axis.is_some());
             value.data = (len == 0).then(Bytes::new);
             return Ok(Some(value).filter(|_| !is_nibbles && !has_axis));
@@ -86,13 +88,17 @@ struct Level {
 }
 
 impl Sparse {
+    /// Tensors may share their lists, so no more is read of any than this tensor can use.
     fn read(layout: Table, shape: &[usize]) -> Result<Self> {
+        for slot in [sparsity::TRAVERSAL_ORDER, sparsity::BLOCK_MAP, sparsity::LEVELS] {
+            if layout.vector::<4>(slot)?.len() > 2 * shape.len() {
+                return Err(damaged("a sparse tensor has more levels than axes and blocks"));
+            }
+        }
         let (order, blocked) =
             (layout.ints(sparsity::TRAVERSAL_ORDER)?, layout.ints(sparsity::BLOCK_MAP)?);
-        let tables = layout.tables(sparsity::LEVELS)?;
-        if order.len() > 2 * shape.len() {
-            return Err(damaged("a sparse tensor has more levels than axes and blocks"));
-        }
+        let (tables, most) =
+            (layout.tables(sparsity::LEVELS)?, 1 + shape.iter().product::<usize>());
         let stride =
             |axis: i32| shape.iter().skip((axis as usize).saturating_add(1)).product::<usize>();
         let inner = |axis: i32| blocked.get((axis as usize).checked_sub(shape.len())?).copied();
@@ -102,8 +108,8 @@ impl Sparse {
             let block = block.map_or(Ok(1), |(_, table)| table.index(sparse_level::DENSE_SIZE))?;
             let lists = || {
                 Ok::<_, crate::error::Error>((
-                    numbers(*table, sparse_level::SEGMENTS)?,
-                    numbers(*table, sparse_level::INDICES)?,
+                    numbers(*table, sparse_level::SEGMENTS, most)?,
+                    numbers(*table, sparse_level::INDICES, most)?,
                 ))
             };
             let is_compressed = table.scalar(sparse_level::IS_COMPRESSED)? != [0];
@@ -147,11 +153,11 @@ impl Sparse {
 }
 
 /// A union of lists of 32, 16 and 8 bits.
-fn numbers(level: Table, slot: usize) -> Result<Vec<usize>> {
+fn numbers(level: Table, slot: usize, most: usize) -> Result<Vec<usize>> {
     let Some(list) = level.table(slot + 1)? else { return Ok(Vec::new()) };
     Ok(match level.scalar(slot)? {
-        [1] => list.vector(0)?.iter().map(|&x| u32::from_le_bytes(x) as usize).collect(),
-        [2] => list.vector(0)?.iter().map(|&x| u16::from_le_bytes(x).into()).collect(),
-        _ => list.vector(0)?.iter().map(|&[x]| x.into()).collect(),
+        [1] => list.vector(0)?.iter().take(most).map(|&x| u32::from_le_bytes(x) as usize).collect(),
+        [2] => list.vector(0)?.iter().take(most).map(|&x| u16::from_le_bytes(x).into()).collect(),
+        _ => list.vector(0)?.iter().take(most).map(|&[x]| x.into()).collect(),
     })
 }

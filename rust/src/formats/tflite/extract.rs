@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use super::Model;
-use super::flatbuffer::{Value, write_prefix};
-use super::rewrite::{indices, kept, old, scalar, typed_like};
+use super::flatbuffer::{Object, write_prefix};
 use super::schema::{buffer, model, tensor};
+use super::write::{indices, kept, old, scalar, typed_like};
 use crate::error::Result;
 use crate::graph::{Form, Id, Program};
 
@@ -16,7 +16,7 @@ impl Model<'_> {
         let main = &self.subgraphs[self.entry];
         let (old_buffers, start) = (self.root.tables(model::BUFFERS)?, self.tables_start()?);
         let (mut tensors, mut buffers) = (old(&main.tensors), old(&old_buffers));
-        let described = |id: Id| -> Result<Vec<(usize, Value)>> {
+        let described = |id: Id| -> Result<Vec<(usize, Object)>> {
             let mut fields = typed_like(main.tensors[id], &[tensor::NAME])?;
             fields.push((tensor::SHAPE, indices(&program.value(id).shape)));
             if program.edges[id].form != Form::Fixed {
@@ -25,7 +25,7 @@ impl Model<'_> {
             Ok(fields)
         };
         for &id in inputs {
-            tensors[id] = Value::Table(described(id)?);
+            tensors[id] = Object::Table(described(id)?);
         }
         let given: HashSet<&Id> = inputs.iter().collect();
         let (mut needed, mut operators): (HashSet<Id>, _) =
@@ -41,12 +41,12 @@ impl Model<'_> {
                 Some(data) => {
                     let mut fields = described(made)?;
                     fields.push((tensor::BUFFER, scalar(buffers.len())));
-                    tensors[made] = Value::Table(fields);
-                    buffers.push(Value::Table(vec![(buffer::DATA, Value::Bytes(data.into()))]));
+                    tensors[made] = Object::Table(fields);
+                    buffers.push(Object::Table(vec![(buffer::DATA, Object::Bytes(data.into()))]));
                 }
                 None => {
                     needed.extend(operator.inputs.iter().flatten());
-                    operators.push(Value::Old(operator.table.position));
+                    operators.push(Object::Old(operator.table.position));
                 }
             }
         }
@@ -64,8 +64,8 @@ impl Model<'_> {
             for (index, table) in old_buffers.iter().enumerate() {
                 let data = Some(table.vector::<1>(buffer::DATA)?.as_flattened())
                     .filter(|data| !data.is_empty() && used.contains(&index));
-                buffers[index] = Value::Table(
-                    data.map(|data| (buffer::DATA, Value::Bytes(data.into())))
+                buffers[index] = Object::Table(
+                    data.map(|data| (buffer::DATA, Object::Bytes(data.into())))
                         .into_iter()
                         .collect(),
                 );
@@ -73,9 +73,9 @@ impl Model<'_> {
         } else {
             root.extend(kept(self.root, &model::OTHER_OBJECTS)?);
         }
-        root.push((model::BUFFERS, Value::Vector(buffers)));
+        root.push((model::BUFFERS, Object::Vector(buffers)));
         root.extend(kept(self.root, &[model::OPERATOR_CODES])?);
-        let mut bytes = write_prefix(&Value::Table(root), b"TFL3", start);
+        let mut bytes = write_prefix(&Object::Table(root), b"TFL3", start);
         let relocations = self.relocations(bytes.len())?;
         bytes.extend_from_slice(&self.bytes[start..]);
         for (at, patch) in relocations {

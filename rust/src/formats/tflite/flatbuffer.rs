@@ -86,19 +86,19 @@ impl<'a> Table<'a> {
 }
 
 /// A value to write. Offsets only point forward, so new objects go before the old ones.
-pub enum Value {
+pub enum Object {
     /// A scalar of up to four bytes; a narrower field reads its low bytes.
     Scalar(u32),
     /// The object at this position of the old buffer.
     Old(usize),
-    Table(Vec<(usize, Value)>),
-    Vector(Vec<Value>),
+    Table(Vec<(usize, Object)>),
+    Vector(Vec<Object>),
     Text(String),
     Bytes(Vec<u8>),
 }
 
 /// The bytes that, placed before the old buffer from `start` on, make `root` its root.
-pub fn write_prefix(root: &Value, identifier: &[u8; 4], start: usize) -> Vec<u8> {
+pub fn write_prefix(root: &Object, identifier: &[u8; 4], start: usize) -> Vec<u8> {
     let mut writer = Writer { bytes: [[0; 4], *identifier].concat(), old_targets: Vec::new() };
     writer.fill(0, root);
     // Weights keep the alignment that they had.
@@ -130,22 +130,22 @@ impl Writer {
     }
 
     /// Stores `value`, or an offset to it, in the four bytes at `cell`.
-    fn fill(&mut self, cell: usize, value: &Value) {
+    fn fill(&mut self, cell: usize, value: &Object) {
         match value {
-            Value::Scalar(scalar) => self.set(cell, *scalar as usize),
-            Value::Old(position) => self.old_targets.push((cell, *position)),
-            Value::Text(text) => self.fill(cell, &Value::Bytes(text.clone().into())),
-            Value::Bytes(bytes) => {
+            Object::Scalar(scalar) => self.set(cell, *scalar as usize),
+            Object::Old(position) => self.old_targets.push((cell, *position)),
+            Object::Text(text) => self.fill(cell, &Object::Bytes(text.clone().into())),
+            Object::Bytes(bytes) => {
                 // Aligned for any element, and ended as a string must be.
                 self.bytes.resize((self.bytes.len() + 4).next_multiple_of(16) - 4, 0);
                 let start = self.open(cell, bytes.len(), bytes.len() + 1);
                 self.bytes[start..start + bytes.len()].copy_from_slice(bytes);
             }
-            Value::Vector(items) => {
+            Object::Vector(items) => {
                 let start = self.open(cell, items.len(), 4 * items.len());
                 items.iter().enumerate().for_each(|(i, item)| self.fill(start + 4 * i, item));
             }
-            Value::Table(fields) => {
+            Object::Table(fields) => {
                 let slots = fields.iter().map(|field| field.0 + 1).max().unwrap_or(0);
                 let mut vtable = vec![0; 2 + slots.next_multiple_of(2)];
                 (vtable[0], vtable[1]) = (2 * vtable.len(), 4 + 4 * fields.len());

@@ -10,12 +10,13 @@ mod read;
 mod rewrite;
 mod schema;
 mod sizes;
+mod write;
 
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use flatbuffer::{Table, damaged};
-pub use rewrite::{Patch, Rewrite};
+pub use rewrite::Rewrite;
 use schema::{
     buffer, builtin, call_once, model, operator, operator_code, quantization, signature, subgraph,
     tensor, tensor_map,

@@ -1,9 +1,9 @@
 //! TFLite's operators in the graph's. Options are read by their slots in the schema.
 
 use super::flatbuffer::Table;
-use crate::formats::NO_TRANSLATION;
-use crate::formats::elementwise::{binary_of, unary_of};
-use crate::graph::{Op, Padding, Pooling, Reduction, Refusable, Sampling, Term, Value, Window};
+use crate::formats::lite::{activated, binary_of, sampling, softmax, unary_of};
+use crate::formats::{NO_TRANSLATION, require};
+use crate::graph::{Op, Padding, Pooling, Reduction, Refusable, Term, Value, Window};
 use crate::tensor::Shape;
 
 pub struct Node<'a, 'b> {
@@ -17,8 +17,8 @@ fn reduction_of(op: &str) -> Option<Reduction> {
     Some(match op {
         "MEAN" => Reduction::Mean,
         "SUM" => Reduction::Sum,
-        "REDUCE_MAX" => Reduction::Max,
-        "REDUCE_MIN" => Reduction::Min,
+        "REDUCE_MAX" | "REDUCE_ANY" => Reduction::Max,
+        "REDUCE_MIN" | "REDUCE_ALL" => Reduction::Min,
         "ARG_MAX" => Reduction::ArgMax,
         "ARG_MIN" => Reduction::ArgMin,
         _ => return None,
@@ -67,13 +67,7 @@ impl<'b> Node<'_, 'b> {
 
     /// Applies the activation that the option at `slot` names.
     fn activated(&self, x: Term<'b>, slot: usize) -> Refusable<Term<'b>> {
-        match self.option(slot) {
-            [0] => Ok(x),
-            [1] => Ok(x.relu()),
-            [2] => Ok(x.clip(-1.0, 1.0)),
-            [3] => Ok(x.clip(0.0, 6.0)),
-            _ => Err("its fused activation has no translation".into()),
-        }
+        activated(x, self.option::<1>(slot)[0].into())
     }
 
     /// Options start with the padding and the strides, width first, as in `dilations`.
@@ -150,8 +144,6 @@ impl<'b> Node<'_, 'b> {
             "FLOOR_MOD" => x.remainder(self.input(1)?, true)?,
             "SELECT" if x.shape() == *self.shape() => x.select(self.input(1)?, self.input(2)?),
             "SELECT_V2" => x.select(self.input(1)?, self.input(2)?),
-            "REDUCE_ANY" => x.reduce_truth(Reduction::Max, &self.axes()?).reshape(self.shape()),
-            "REDUCE_ALL" => x.reduce_truth(Reduction::Min, &self.axes()?).reshape(self.shape()),
             "CUMSUM" => {
                 let op = Op::CumSum {
                     axis: self.axes()?[0],
@@ -160,10 +152,9 @@ impl<'b> Node<'_, 'b> {
                 };
                 x.compute(op, &[], self.shape())
             }
-            "SOFTMAX" => match f32::from_le_bytes(self.option(0)) {
-                1.0 => x.softmax(x.axis(-1)?, Op::Softmax),
-                beta => (x * f64::from(beta)).softmax(x.axis(-1)?, Op::Softmax),
-            },
+            "SOFTMAX" => {
+                softmax(x, f32::from_le_bytes(self.option(0)).into(), x.axis(-1)?, Op::Softmax)
+            }
             "LOG_SOFTMAX" => x.softmax(x.axis(-1)?, Op::LogSoftmax),
             "L2_NORMALIZATION" => x.unit(&[x.axis(-1)?], true),
             _ => self.layer(x)?,
@@ -214,12 +205,7 @@ impl<'b> Node<'_, 'b> {
             "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" => {
                 let linear = self.op == "RESIZE_BILINEAR";
                 let first = if linear { 2 } else { 0 };
-                let sampling = match (self.flag(first), self.flag(first + 1)) {
-                    (false, false) => Sampling::Asymmetric,
-                    (true, false) => Sampling::AlignCorners,
-                    (false, true) => Sampling::HalfPixel,
-                    (true, true) => return Err(NO_TRANSLATION.into()),
-                };
+                let sampling = sampling(self.flag(first), self.flag(first + 1))?;
                 Ok(x.resize(&[1, 2].map(|axis| {
                     (axis, sampling.taps(linear, x.shape()[axis], self.shape()[axis]))
                 })))
@@ -252,10 +238,17 @@ impl<'b> Node<'_, 'b> {
                     axis,
                 )
             }
-            "SLICE" => sizes(1)?
-                .into_iter()
-                .enumerate()
-                .fold(x, |x, (axis, start)| x.slice(axis, start, 1, output[axis])),
+            "SLICE" => {
+                let starts = sizes(1)?;
+                require(
+                    (0..shape.len())
+                        .all(|axis| starts[axis].saturating_add(output[axis]) <= shape[axis]),
+                )?;
+                starts
+                    .into_iter()
+                    .enumerate()
+                    .fold(x, |x, (axis, start)| x.slice(axis, start, 1, output[axis]))
+            }
             "STRIDED_SLICE" => self.strided_slice(x)?,
             "PAD" => padded(Padding::Constant(0.0))?,
             "PADV2" => padded(Padding::Constant(x.narrowed(
@@ -303,7 +296,9 @@ impl<'b> Node<'_, 'b> {
                 _ => begin,
             };
             let count = if is_masked(4) { 1 } else { *kept.next().ok_or(NO_TRANSLATION)? };
-            x = x.slice(axis, begin.clamp(0, size - 1) as usize, stride, count);
+            let first = begin.clamp(0, size - 1);
+            require((0..size).contains(&(first + (count as i64 - 1) * stride)))?;
+            x = x.slice(axis, first as usize, stride, count);
         }
         Ok(x.reshape(self.shape()))
     }

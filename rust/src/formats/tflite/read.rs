@@ -34,7 +34,10 @@ impl Model<'_> {
         probe: impl FnOnce(Vec<u8>) -> Result<Tensors>,
     ) -> Result<Program> {
         let operators = self.operators()?;
-        if operators.iter().any(|it| it.is(&["CALL_ONCE", "VAR_HANDLE", "HASHTABLE"])) {
+        if operators
+            .iter()
+            .any(|it| ["CALL_ONCE", "VAR_HANDLE", "HASHTABLE"].contains(&&*it.label.op))
+        {
             return Err(Error::Unsupported(
                 "the model keeps resources, which tie its operators together".into(),
             ));
@@ -106,10 +109,7 @@ impl Model<'_> {
             {
                 name = format!("{name}#{id}");
             }
-            // State stays inside the engine.
-            let value = self
-                .value(table, &buffers, &mut room)?
-                .filter(|_| table.scalar(tensor::IS_VARIABLE).is_ok_and(|it| it == [0]));
+            let value = self.value(table, &buffers, &mut room)?;
             let form = if value.is_some() { Form::Fixed } else { Form::Foreign };
             program.add_edge(Edge { name, form }, value.unwrap_or(Value::plain(DType::U8, &[])));
         }

@@ -8,9 +8,19 @@ use crate::tensor::DType;
 /// They count or choose elements.
 const SELECTING: [&str; 3] = ["NON_MAX", "UNIQUE", "WHERE"];
 /// Their outputs' sizes do not depend on their integer operands, as those of others may.
-const INDEXED: [&str; 4] = ["DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"];
+const SIZELESS: [&str; 9] = [
+    "BITWISE_XOR",
+    "DYNAMIC_UPDATE_SLICE",
+    "EMBEDDING_LOOKUP",
+    "GATHER",
+    "GATHER_ND",
+    "HASHTABLE_FIND",
+    "REVERSE_SEQUENCE",
+    "RIGHT_SHIFT",
+    "SQUARED_DIFFERENCE",
+];
 /// Their first operand gives sizes, where that of others is data.
-const SIZED_BY_FIRST: [&str; 5] = ["BROADCAST_ARGS", "FILL", "RANDOM", "SPLIT", "TRANSPOSE_CONV"];
+const SIZED_BY_FIRST: [&str; 4] = ["BROADCAST_ARGS", "FILL", "RANDOM", "TRANSPOSE_CONV"];
 const CONTROL_FLOW: [&str; 2] = ["IF", "WHILE"];
 
 impl Operator<'_> {
@@ -45,10 +55,14 @@ impl Model<'_> {
         };
         for operator in self.operators()? {
             let takes_sizes = !operator.is_opaque()
-                && !operator.is(&INDEXED)
+                && !SIZELESS.contains(&&*operator.label.op)
                 && !super::operators::is_elementwise(&operator.label.op);
             let gives_size = |slot: usize, id: usize| {
-                let is_size = is_integer(id) && (slot > 0 || operator.is(&SIZED_BY_FIRST));
+                let is_size = is_integer(id)
+                    && match &*operator.label.op {
+                        "SPLIT" => slot == 0,
+                        _ => slot > 0 || operator.is(&SIZED_BY_FIRST),
+                    };
                 takes_sizes && is_data[id] && (is_size || operator.is(&["RANGE"]))
             };
             let mut inputs =

@@ -5,11 +5,11 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use super::LARGEST_FLOAT;
 use crate::graph::{Binary, Graph, Id, Op, Unary};
+use crate::tensor::LARGEST_HALF;
 
 const POINTS: [f64; 12] =
-    [-LARGEST_FLOAT, -20.0, -3.5, -2.6, -1.4, -0.6, 0.2, 0.9, 1.7, 2.8, 7.0, LARGEST_FLOAT];
+    [-LARGEST_HALF, -20.0, -3.5, -2.6, -1.4, -0.6, 0.2, 0.9, 1.7, 2.8, 7.0, LARGEST_HALF];
 /// GELU's tanh form is within 5e-4 of it, as close as float16 gets.
 const TOLERANCE: f64 = 1e-3;
 

@@ -1,12 +1,9 @@
 //! Finds the inputs for which a device's narrow numbers are right. It neither checks an index nor
 //! reports an overflow.
 
-use half::f16;
-
 use crate::graph::{Binary, Graph, Id, Node, Op, Reduction, Value};
-use crate::tensor::DType;
+use crate::tensor::{DType, LARGEST_HALF};
 
-pub const LARGEST_FLOAT: f64 = f16::MAX.to_f64_const();
 const INTEGER_LIMIT: u64 = 1 << 31;
 
 /// The HTP sums and compares integers along an axis as float32.
@@ -69,7 +66,7 @@ pub fn domains(graph: &Graph, arithmetic: Arithmetic) -> (Vec<Domain>, Domain) {
     let mut constants =
         operands.flat_map(|it| &it.inputs).filter_map(|&id| graph.values[id].reals());
     let has_masks =
-        constants.any(|numbers| numbers.into_iter().any(|x| is_mask(x) || x == -LARGEST_FLOAT));
+        constants.any(|numbers| numbers.into_iter().any(|x| is_mask(x) || x == -LARGEST_HALF));
     (inputs, Domain { has_masks, is_exact, ..Domain::default() })
 }
 
@@ -94,18 +91,40 @@ fn masks(graph: &Graph) -> Vec<bool> {
 fn index_limits(graph: &Graph) -> Vec<Option<u64>> {
     let mut limits: Vec<Option<u64>> = vec![None; graph.values.len()];
     for node in graph.nodes.iter().rev() {
-        let size = |axis: usize| Some(graph.values[node.inputs[0]].shape[axis] as u64);
-        let (position, limit) = match node.op {
-            Op::Gather { axis } | Op::GatherElements { axis } => (1, size(axis)),
-            // The last operand is the index as it came, where `as_indices` made the select.
-            Op::Select if wraps(graph, node) => (2, limits[node.output]),
-            Op::Reshape | Op::Transpose(_) | Op::Tile | Op::Convert => (0, limits[node.output]),
-            _ => continue,
+        let (position, limit) = match (&node.op, passed_on(graph, node)) {
+            (Op::Gather { axis } | Op::GatherElements { axis }, _) => {
+                (1, Some(graph.values[node.inputs[0]].shape[*axis] as u64))
+            }
+            (_, Some(position)) => (position, limits[node.output]),
+            (_, None) => continue,
         };
         let known = &mut limits[node.inputs[position]];
         *known = known.iter().chain(&limit).min().copied();
     }
     limits
+}
+
+/// The position of the operand whose numbers a node gives, if those are indices.
+fn passed_on(graph: &Graph, node: &Node) -> Option<usize> {
+    match node.op {
+        // The last operand is the index as it came, where `as_indices` made the select.
+        Op::Select if wraps(graph, node) => Some(2),
+        Op::Reshape | Op::Transpose(_) | Op::Tile | Op::Convert => Some(0),
+        _ => None,
+    }
+}
+
+/// The nodes that compute indices, each with the domain in which those are valid.
+pub fn computed_indices(graph: &Graph) -> Vec<(Node, Domain)> {
+    let limits = index_limits(graph);
+    let may_stray = |node: &&Node| {
+        limits[node.output].is_some()
+            && graph.values[node.output].is_plain_integer()
+            && passed_on(graph, node).is_none()
+    };
+    let domain =
+        |node: &Node| Domain { limit: limits[node.output], is_index: true, ..Domain::default() };
+    graph.nodes.iter().filter(may_stray).map(|node| (node.clone(), domain(node))).collect()
 }
 
 fn wraps(graph: &Graph, select: &Node) -> bool {
@@ -126,7 +145,7 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>], arithmetic: Arithmetic
         true => value.reals().into_iter().flatten().fold(0.0, |most, x| x.abs().max(most)),
         false if value.is_plain_integer() => value.dtype.range().1,
         false if value.dtype == DType::Bool => 1.0,
-        false => LARGEST_FLOAT,
+        false => LARGEST_HALF,
     };
     let mut bounds: Vec<Bound> = graph.values.iter().map(|it| Bound(of_type(it), None)).collect();
     let mut limits: Vec<u64> = graph
@@ -159,7 +178,7 @@ fn integer_limits(graph: &Graph, indices: &[Option<u64>], arithmetic: Arithmetic
                         && (dtype == DType::F16
                             || (arithmetic.is_half && dtype != DType::Bool)) =>
                 {
-                    LARGEST_FLOAT
+                    LARGEST_HALF
                 }
                 _ => continue,
             };

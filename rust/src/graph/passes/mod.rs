@@ -1,4 +1,4 @@
-//! Rewrites of a partition's graph that pay on every device.
+//! Rewrites of a partition's graph that pay on every device, and the values that it can take.
 
 mod activations;
 mod domains;
@@ -6,7 +6,7 @@ mod fusion;
 mod layout;
 mod quantization;
 
-pub use domains::{Arithmetic, Domain, LARGEST_FLOAT, domains, is_mask};
+pub use domains::{Arithmetic, Domain, computed_indices, domains, is_mask};
 pub use fusion::fuse;
 pub use layout::cancel_transposes;
 pub use quantization::quantize_early;

@@ -3,8 +3,8 @@
 use super::Batcher;
 use super::study::Study;
 use crate::error::Result;
-use crate::plan::{Shapes, sample};
-use crate::tensor::{DType, Kind, Shape, Tensor, TensorRef, encode};
+use crate::plan::check::sample;
+use crate::tensor::{DType, Shape, Shapes, Tensor, encode};
 
 /// Of the floats in each row. A maximum hides padding unless all are below it, and the largest
 /// row of a batch hides a scale that all share.
@@ -40,9 +40,7 @@ impl Study<'_> {
                     false => unlike_fill,
                 }
             };
-            let parts = if dtype.kind() == Kind::Complex { 2 } else { 1 };
-            let bytes = &encode(dtype, (0..parts * shape.iter().product::<usize>()).map(element));
-            TensorRef { dtype, shape, bytes }.to_tensor()
+            Tensor::from_reals(dtype, shape, (0..).map(element))
         };
         shapes.iter().enumerate().map(draw).collect()
     }

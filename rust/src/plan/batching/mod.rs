@@ -5,6 +5,7 @@
 
 mod axes;
 mod draw;
+mod find;
 mod merge;
 mod study;
 mod trial;
@@ -16,10 +17,10 @@ pub use axes::{Axes, Batching, Fill};
 pub use merge::Merged;
 use smallvec::SmallVec;
 
+use super::Signature;
 use super::validate::unlisted;
-use super::{Shapes, Signature};
 use crate::error::Result;
-use crate::tensor::{Dim, Shape, TensorSpec, encode};
+use crate::tensor::{Dim, Shape, Shapes, TensorSpec, encode};
 
 /// A batch may hold this many padded positions, and one more for each of so many real ones.
 const SPARE_CELLS: usize = 8;
@@ -173,12 +174,13 @@ impl Batcher {
             limit = limit.min(most);
             class = holding.map(|(_, frame)| frame.row_cells()).min().unwrap_or(class);
         }
+        // A first byte keeps a count from passing for another request's content.
         let mut shared = Vec::new();
         for (index, role) in self.axes.inputs.iter().enumerate() {
             if role.batch_axis.is_none() && limit > 1 {
                 match content_of(index) {
-                    Some(content) => shared.extend(content),
-                    None => shared.extend(unique()),
+                    Some(content) => shared.extend([0].iter().chain(content)),
+                    None => shared.extend([1].into_iter().chain(unique())),
                 }
             }
         }

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use super::axes::{NamedAxis, Role, Size};
 use super::trial::Trial;
-use super::{Axes, Batcher, Fill, Frames};
+use super::{Axes, Fill};
 use crate::error::{Error, Result};
 use crate::graph::Refusable;
-use crate::plan::cache::{self, Made};
-use crate::plan::validate::is_placeholder;
-use crate::plan::{Origin, Plan, Shapes, sample};
-use crate::tensor::{Dim, Tensor, TensorSpec};
+use crate::plan::Plan;
+use crate::plan::validate::{input_named, tying_name};
+use crate::tensor::{Dim, Shapes, Tensor, TensorSpec};
 
 /// Few other axes have this size, so a batch of so many rows is easy to follow.
 const FOLLOWED_ROWS: usize = 5;
@@ -30,46 +29,8 @@ pub struct Study<'a> {
     dimensions: Vec<Places>,
 }
 
-impl Plan {
-    /// `None` if requests run as they come.
-    pub(in crate::plan) fn find_batcher(
-        &self,
-        sample: Option<&[Tensor]>,
-    ) -> Result<Option<Batcher>> {
-        let (batching, pad) = (self.options.batching.as_ref(), &self.options.pad);
-        if batching.is_none() && pad.is_empty() {
-            return Ok(None);
-        }
-        let fills: Vec<_> = pad.iter().map(|fill| (&fill.name, fill.value.to_bits())).collect();
-        let listed = self.options.listed_shapes(&self.signature())?;
-        let key = cache::key((batching.map(|it| &it.axes), fills, &listed, &self.options.graph));
-        let study = || {
-            let axes = Study::new(self, sample, listed.clone())?.conclude()?;
-            Ok(Made { value: Axes { key: key.clone(), ..axes }, is_lasting: true })
-        };
-        let axes =
-            match (self.exported_axes.as_ref().filter(|axes| axes.key == key), self.digest()?) {
-                (Some(exported), _) => exported.clone(),
-                (None, Some(digest)) => {
-                    let entry = cache::key(("axes", digest, &key, sample.map(sample::digests)));
-                    self.options.cache.get_or_make(&entry, study)?.0
-                }
-                (None, None) => study()?.value,
-            };
-        let mut batcher = Batcher::new(axes, self.signature(), batching, pad);
-        match &self.origin {
-            Origin::Device(variants) if variants.declared.is_empty() => {
-                batcher.frames = Frames::Doubling
-            }
-            Origin::Device(variants) => batcher.restrict_to(&variants.declared),
-            _ => {}
-        }
-        Ok(Some(batcher))
-    }
-}
-
 impl<'a> Study<'a> {
-    fn new(plan: &'a Plan, sample: Option<&'a [Tensor]>, listed: Vec<Shapes>) -> Result<Self> {
+    pub fn new(plan: &'a Plan, sample: Option<&'a [Tensor]>, listed: Vec<Shapes>) -> Result<Self> {
         let mut inputs = plan.inputs().to_vec();
         for (index, spec) in inputs.iter_mut().enumerate().filter(|(_, spec)| spec.shape.is_none())
         {
@@ -93,12 +54,9 @@ impl<'a> Study<'a> {
     }
 
     fn check_fill(&self, Fill { name, value }: &Fill) -> Result<()> {
-        let names: Vec<&String> = self.inputs.iter().map(|spec| &spec.name).collect();
-        let Some(spec) = self.inputs.iter().find(|spec| spec.name == *name) else {
-            return Err(Error::Input(format!(
-                "in `pad`: input {name:?} is unknown; the model's inputs are {names:?}"
-            )));
-        };
+        let index = input_named(&self.inputs, name);
+        let spec =
+            &self.inputs[index.map_err(|error| Error::Input(format!("in `pad`: {error}")))?];
         let (least, most) = if spec.dtype.is_integer() { spec.dtype.range() } else { (0.0, 1.0) };
         match spec.dtype.is_float() || (value.fract() == 0.0 && (least..=most).contains(value)) {
             true => Ok(()),
@@ -110,7 +68,7 @@ impl<'a> Study<'a> {
     }
 
     /// The first choice of batch axes that passes. Otherwise the likeliest one's fault is told.
-    fn conclude(&self) -> Result<Axes> {
+    pub fn conclude(&self) -> Result<Axes> {
         let (choices, what) = match &self.plan.options.batching {
             Some(batching) => (self.choices(&batching.axes)?, "batched"),
             None => (vec![vec![None; self.inputs.len()]], "padded"),
@@ -287,13 +245,7 @@ fn dimensions(inputs: &[TensorSpec]) -> Vec<Places> {
         inputs.iter().map(|spec| spec.shape.as_deref().unwrap_or_default()).enumerate()
     {
         for (axis, dim) in dims.iter().enumerate().filter(|(_, dim)| dim.size().is_none()) {
-            let is_unique = dims.iter().filter(|other| *other == dim).count() == 1;
-            let name = match dim {
-                Dim::Named(name) if is_unique && !is_placeholder(name) && !is_generated(name) => {
-                    Ok(name)
-                }
-                _ => Err(axis),
-            };
+            let name = tying_name(dims, dim).filter(|name| !is_generated(name)).ok_or(axis);
             all.entry(name).or_default().push((input, axis));
         }
     }

@@ -10,9 +10,9 @@ use crate::backends::{Executable, Load};
 use crate::error::Result;
 use crate::graph::Refusable;
 use crate::log;
-use crate::plan::difference::{Difference, Precision};
-use crate::plan::{Shapes, sample};
-use crate::tensor::{DType, Tensor, TensorSpec, Tensors};
+use crate::plan::check::difference::Difference;
+use crate::plan::check::sample;
+use crate::tensor::{DType, Shapes, Tensor, TensorSpec, Tensors, shapes_of};
 
 /// They stay within the 77 positions of the shortest usual text model.
 const LENGTHS: [usize; 4] = [2, 5, 23, 70];
@@ -51,7 +51,7 @@ impl<'a> Trial<'a> {
 
     fn starting_shapes(&self) -> Vec<Shapes> {
         let Study { inputs, sample, listed, .. } = self.study;
-        let shown = sample.map(|all| all.iter().map(|it| it.view().shape.into()).collect());
+        let shown = sample.map(|all| shapes_of(all.iter().map(Tensor::view)));
         let has_images = inputs.iter().any(|spec| spec.shape.iter().flatten().count() > 3);
         let guess = |&size: &usize| {
             let of = |spec: &TensorSpec| {
@@ -127,21 +127,18 @@ impl<'a> Trial<'a> {
         (0..RANGES.len()).filter_map(|number| self.run_one(extent, number).ok()).collect()
     }
 
-    /// With `is_exact`, the same kernels ran on the same shapes. Otherwise they may round otherwise.
-    fn compare(&self, found: &Tensors, expected: &Tensors, is_exact: bool) -> Refusable<()> {
+    /// With `is_same_run`, the same kernels ran on the same shapes. Otherwise they may round otherwise.
+    fn compare(&self, found: &Tensors, expected: &Tensors, is_same_run: bool) -> Refusable<()> {
         let specs = self.executable.outputs();
         for (spec, (found, expected)) in specs.iter().zip(found.iter().zip(expected)) {
             let difference =
                 Difference::between(found.view(), expected.view(), spec.quantization.as_ref());
-            let allowed = match difference.precision {
-                _ if is_exact => 1e-6,
-                _ if difference.is_coarse(self.study.plan.is_quantized()) => 0.1,
-                Precision::Float
-                    if spec.dtype != DType::F16 && self.study.plan.portable().is_some() =>
-                {
-                    1e-3
-                }
-                _ => 0.03,
+            let plan = self.study.plan;
+            let is_float32 = spec.dtype != DType::F16 && plan.portable().is_some();
+            let allowed = if is_same_run {
+                1e-6
+            } else {
+                difference.tolerance(plan.is_quantized(), is_float32)
             };
             if difference.error() > allowed {
                 let (name, percent) = (&spec.name, difference.error() * 100.0);
@@ -184,7 +181,7 @@ impl<'a> Trial<'a> {
         let (base, lengths) = (self.extent().lengths[length], self.batcher.axes.lengths as usize);
         let shapes_at = |&value: &usize| {
             let (_, outputs) = self.run_one(&self.stretched(length, value), 0).ok()?;
-            Some((value, outputs.iter().map(|it| it.view().shape.into()).collect::<Shapes>()))
+            Some((value, shapes_of(outputs.iter().map(Tensor::view))))
         };
         // A sample is not cut if that can be helped, as its last token may matter.
         let mut ladders =

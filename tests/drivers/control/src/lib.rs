@@ -101,10 +101,10 @@ unsafe extern "C" fn driver_set(name: *const c_char, value: i64) {
     CHANGED.notify_all();
 }
 
-/// Clears everything but what describes live handles and calls.
+/// Clears everything but broken rules, and what describes live handles and calls.
 #[unsafe(no_mangle)]
 extern "C" fn driver_reset() {
-    let lasting = ["live.", "inside.", "handle."];
+    let lasting = ["live.", "inside.", "handle.", "violations"];
     numbers().0.retain(|name, _| lasting.iter().any(|kind| name.starts_with(kind)));
     CHANGED.notify_all();
 }

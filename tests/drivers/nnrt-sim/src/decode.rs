@@ -238,7 +238,7 @@ fn reduction<'b>(call: Call, inputs: &[Term<'b>]) -> Option<Refusable<Term<'b>>>
         "REDUCE_MIN" => |x, axes| x.reduce(Reduction::Min, axes),
         "REDUCE_MAX" => |x, axes| x.reduce(Reduction::Max, axes),
         "REDUCE_L2" => |x, axes| x.square().reduce(Reduction::Sum, axes).unary(Unary::Sqrt),
-        "REDUCE_ALL" | "ALL" => |x, axes| x.reduce_truth(Reduction::Min, axes),
+        "REDUCE_ALL" | "ALL" => |x, axes| x.reduce(Reduction::Min, axes),
         "ARG_MAX"
             if call.number("TOP_K", 1.0) == 1.0 && call.number("OUT_MAX_VALUE", 0.0) == 0.0 =>
         {

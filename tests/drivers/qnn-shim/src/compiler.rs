@@ -3,9 +3,9 @@
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 
-use crate::backend::{HEADER_WORDS, log_error};
 use driver_control::numbers;
 
+use crate::backend::{HEADER_WORDS, log_error};
 use crate::{Pointer, Provider, Status, intercept};
 
 const CANNOT_PREPARE: Status = 1002;

@@ -2,7 +2,7 @@
 //!
 //! It forwards to the library that `QNN_SHIM_BACKEND` names, and to the `libQnnSystem.so` beside
 //! that. On the way it counts calls and handles, and holds, delays or fails calls as told through
-//! `control`. Offsets are taken from Qualcomm's headers, not from the declarations under test.
+//! `driver-control`. Offsets are taken from Qualcomm's headers, not from the declarations under test.
 //!
 //! Beside the numbers of `driver-control`, where `F` is a name such as `graphExecute`:
 //!
@@ -66,7 +66,7 @@ fn real_backend() -> PathBuf {
     std::env::var_os("QNN_SHIM_BACKEND").expect("QNN_SHIM_BACKEND names the emulator").into()
 }
 
-/// Puts a function in word `$word` of a provider that goes through `control::intercept`. In
+/// Puts a function in word `$word` of a provider that goes through `driver_control::intercept`. In
 /// `$body`, `$forward()` calls the real one, which `REAL` holds.
 macro_rules! intercept {
     ($provider:ident[$word:expr] = $name:ident($($argument:ident: $type:ty),*) |$forward:ident| $body:expr) => {{

@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use crate::backend::HEADER_WORDS;
 use driver_control::numbers;
 
+use crate::backend::HEADER_WORDS;
 use crate::{Pointer, Provider, Status, count_handle, intercept, member};
 
 pub fn watch(provider: &mut Provider) {

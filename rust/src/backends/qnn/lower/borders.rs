@@ -1,7 +1,7 @@
 //! Pools and pads, which the HTP gets wrong at the borders in all but their usual forms.
 
 use super::ARITHMETIC;
-use crate::backends::lowering::storage;
+use crate::backends::lowering::{checks, storage};
 use crate::graph::{Op, Padding, Pooling, Refusable, Term, Value, Window};
 use crate::tensor::{DType, Quantization};
 
@@ -67,7 +67,7 @@ fn box_filter<'b>(x: Term<'b>, window: &Window, output: &Value) -> Refusable<Ter
 
 pub fn pad<'b>(x: Term<'b>, padding: Padding, amounts: &[[usize; 2]]) -> Refusable<Term<'b>> {
     if let Padding::Constant(filler) = padding {
-        storage::check_range(&[filler.into()], x.value().real_dtype(), true, ARITHMETIC)?;
+        checks::range(&[filler.into()], x.value().real_dtype(), true, ARITHMETIC)?;
     }
     let (&[front, back], others) = amounts.split_last().expect("it has an axis");
     let is_float_image = x.value().dtype.is_float() && others == [[0, 0]; 3] && x.shape()[3] >= 8;

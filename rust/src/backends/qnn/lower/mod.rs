@@ -9,10 +9,6 @@ use crate::backends::lowering::{self, Dialect, storage};
 use crate::graph::passes::Arithmetic;
 use crate::graph::{Graph, Node, Op, Refusable, Term, Value};
 
-/// Only windows over volumes and transposes see five axes: elsewhere the driver validates them,
-/// and then often crashes or fails.
-const MAX_RANK: usize = 5;
-
 type Validate<'a> = &'a dyn Fn(&[Value], &Node) -> Refusable<()>;
 
 struct Htp<'a>(Validate<'a>);
@@ -27,19 +23,19 @@ impl Dialect for Htp<'_> {
         ARITHMETIC
     }
 
+    /// Only windows over volumes and transposes see five axes: elsewhere the driver validates them,
+    /// and then often crashes or fails.
+    fn max_rank(&self) -> usize {
+        5
+    }
+
     /// Inputs and outputs keep the model's types, and are converted on the device.
     fn port(&self, value: &Value) -> Refusable<Value> {
         Ok(storage::outer(value))
     }
 
-    fn emit<'b>(
-        &self,
-        op: &Op,
-        inputs: &[Term<'b>],
-        output: &Value,
-        source: &[usize],
-    ) -> Refusable<Term<'b>> {
-        quirks::emit(op, inputs, output, source)
+    fn emit<'b>(&self, op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Term<'b>> {
+        quirks::emit(op, inputs, output)
     }
 
     /// The quirks have all that is known to work.
@@ -48,7 +44,7 @@ impl Dialect for Htp<'_> {
     }
 
     fn validate(&self, values: &[Value], node: &Node) -> Refusable<()> {
-        storage::check_shapes(values, node, MAX_RANK).and_then(|()| self.0(values, node))
+        self.0(values, node)
     }
 }
 

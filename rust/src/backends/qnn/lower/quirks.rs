@@ -3,33 +3,22 @@
 use std::collections::{HashMap, HashSet};
 
 use super::borders::{pad, pool};
-use super::{MAX_RANK, Validate, floats, widely};
-use crate::backends::lowering::ranks::transpose_in_steps;
+use super::{Validate, floats, widely};
 use crate::graph::{Binary, Builder, Graph, Id, Op, Port, Refusable, Term, Unary, Value, Window};
 use crate::tensor::DType;
 
 const LONGEST_SOFTMAX: usize = 1 << 19;
 
-/// `source` is the shape of the first input before it was fitted to the device.
-pub fn emit<'b>(
-    op: &Op,
-    inputs: &[Term<'b>],
-    output: &Value,
-    source: &[usize],
-) -> Refusable<Term<'b>> {
+pub fn emit<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<Term<'b>> {
     let (x, input) = (inputs[0], inputs[0].value());
     let on = |x: Term<'b>, shape: &[usize]| {
         x.builder.node(op.clone(), &[&[x], &inputs[1..]].concat(), output.shaped(shape))
     };
     Ok(match *op {
-        Op::Reshape => x.reshape(&output.shape).convert(output),
         Op::Convert if output.dtype == DType::Bool && input.dtype != DType::Bool => {
             x.cast(input.real_dtype()).binary(Binary::NotEqual, x.number(0.0))
         }
         Op::Convert => x.convert(output),
-        Op::Transpose(ref order) if order.len() > x.rank() => {
-            transpose_in_steps(x, source, order, MAX_RANK).reshape(&output.shape)
-        }
         Op::FullyConnected | Op::RmsNorm { .. } => {
             let width = input.shape[x.rank() - 1];
             let rows = input.count() / width;
@@ -50,7 +39,6 @@ pub fn emit<'b>(
                 &Op::Conv { window: Window::point(2), groups },
                 &[picked, inputs[1], inputs[2]],
                 output,
-                source,
             )?
         }
         // It would give the wider range to the operators before it, which then saturate later.
@@ -81,7 +69,7 @@ pub fn emit<'b>(
         {
             let mut window = window.clone();
             let weights = window.undilate(inputs[1])?;
-            emit(&Op::Conv { window, groups }, &[x, weights, inputs[2]], output, source)?
+            emit(&Op::Conv { window, groups }, &[x, weights, inputs[2]], output)?
         }
         // A large float kernel is misapplied to an input of the graph, but not to a copy of it.
         Op::Conv { ref window, .. }

@@ -200,7 +200,8 @@ impl<'m> Reader<'m> {
     }
 
     /// PyTorch asks whether a softmax is NaN, to zero the rows that a mask hides wholly. On a device
-    /// it may never be, so the question goes to the scores. `Some` if that was the node.
+    /// it may never be, so the question goes to the scores. This notes the sums and softmaxes that
+    /// it may come to, and gives `Some` if the node was that question.
     fn read_guarded_softmax(&mut self, node: &proto::Node, reads: &[Id]) -> Option<()> {
         let made = self.id(node.output.first())?;
         if node.op_type == "Add"
@@ -211,10 +212,9 @@ impl<'m> Reader<'m> {
         }
         let &[input] = reads else { return None };
         let last = self.program.value(input).shape.len() as i64 - 1;
-        let is_along_last =
-            |it: &proto::Attribute| it.name == "axis" && [-1, last].contains(&it.int);
+        let is_last = |axis: &proto::Attribute| [-1, last].contains(&axis.int);
         if node.op_type == "Softmax"
-            && node.attribute.iter().any(is_along_last)
+            && node.attribute_named("axis").is_some_and(is_last)
             && !self.dequantized.contains_key(&input)
         {
             self.scores.insert(made, input);

@@ -15,10 +15,6 @@ pub struct Node<'a, 'b> {
 /// `None` from a family of operators that the node is not of.
 pub type Translation<'b> = Refusable<Option<Vec<Term<'b>>>>;
 
-fn attribute<'a>(node: &'a proto::Node, name: &str) -> Option<&'a proto::Attribute> {
-    node.attribute.iter().find(|attribute| attribute.name == name)
-}
-
 /// `None` unless it is constant, and for the whole tensor or along one axis.
 pub fn quantization_of(
     node: &proto::Node,
@@ -33,12 +29,12 @@ pub fn quantization_of(
     let axis = match &*node.op_type {
         "QLinearConv" => 0,
         "QLinearMatMul" => -1,
-        _ => attribute(node, "axis").map_or(1, |axis| axis.int),
+        _ => node.attribute_named("axis").map_or(1, |axis| axis.int),
     };
     let axis =
         (scales.len() > 1).then(|| axis.rem_euclid(tensor.shape.len().max(1) as i64) as usize);
     let fits = axis.is_none_or(|axis| tensor.shape.get(axis) == Some(&scales.len()));
-    let is_blocked = attribute(node, "block_size").is_some_and(|size| size.int != 0);
+    let is_blocked = node.attribute_named("block_size").is_some_and(|size| size.int != 0);
     let is_sound = scales.iter().all(|scale| scale.is_finite() && *scale > 0.0);
     (fits && is_sound && !is_blocked && tensor.dtype.is_integer()).then_some(Quantization {
         scales,
@@ -112,7 +108,7 @@ impl<'a, 'b> Node<'a, 'b> {
     }
 
     pub fn int(&self, name: &str, default: i64) -> i64 {
-        attribute(self.proto, name).map_or(default, |found| found.int)
+        self.proto.attribute_named(name).map_or(default, |found| found.int)
     }
 
     pub fn flag(&self, name: &str) -> bool {
@@ -120,7 +116,7 @@ impl<'a, 'b> Node<'a, 'b> {
     }
 
     pub fn float(&self, name: &str, default: f32) -> f32 {
-        attribute(self.proto, name).map_or(default, |found| found.float)
+        self.proto.attribute_named(name).map_or(default, |found| found.float)
     }
 
     pub fn real(&self, name: &str, default: f32) -> f64 {
@@ -128,12 +124,13 @@ impl<'a, 'b> Node<'a, 'b> {
     }
 
     pub fn text(&self, name: &str, default: &'a str) -> &'a str {
-        attribute(self.proto, name)
+        self.proto
+            .attribute_named(name)
             .map_or(default, |found| str::from_utf8(&found.text).unwrap_or(""))
     }
 
     pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
-        attribute(self.proto, name).map(|found| found.ints.clone())
+        self.proto.attribute_named(name).map(|found| found.ints.clone())
     }
 
     /// The numbers of a constant operand, if it is given.

@@ -2,7 +2,6 @@
 
 use super::node::{Node, Translation};
 use crate::graph::{Op, Reduction, Refusable, Term, Unary};
-use crate::tensor::DType;
 
 impl<'b> Node<'_, 'b> {
     pub fn reduction(&self) -> Translation<'b> {
@@ -55,14 +54,10 @@ impl<'b> Node<'_, 'b> {
     fn reduce(&self, x: Term<'b>) -> Refusable<Term<'b>> {
         let axes = self.axes(1, if self.flag("noop_with_empty_axes") { 0 } else { x.rank() })?;
         let sum = |x: Term<'b>| x.reduce(Reduction::Sum, &axes);
-        let extreme = |kind| match x.value().dtype {
-            DType::Bool => x.reduce_truth(kind, &axes),
-            _ => x.reduce(kind, &axes),
-        };
         Ok(match &self.op()["Reduce".len()..] {
             "Sum" => sum(x),
-            "Min" => extreme(Reduction::Min),
-            "Max" => extreme(Reduction::Max),
+            "Min" => x.reduce(Reduction::Min, &axes),
+            "Max" => x.reduce(Reduction::Max, &axes),
             "L1" => sum(x.unary(Unary::Abs)),
             "SumSquare" => sum(x.square()),
             _ if x.value().is_plain_integer() => return Err("it rounds an integer result".into()),
@@ -70,7 +65,7 @@ impl<'b> Node<'_, 'b> {
             "L2" => x.norm(&axes),
             "LogSum" => sum(x).unary(Unary::Log),
             "LogSumExp" => {
-                let largest = extreme(Reduction::Max);
+                let largest = x.reduce(Reduction::Max, &axes);
                 sum((x - largest).unary(Unary::Exp)).unary(Unary::Log) + largest
             }
             _ => return Err(crate::formats::NO_TRANSLATION.into()),

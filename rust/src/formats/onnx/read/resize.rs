@@ -3,6 +3,9 @@
 use super::node::{Node, Translation};
 use crate::graph::{Interpolation, Refusable, Sampling, Taps};
 
+/// Its axes are only ever an attribute.
+const NO_OPERAND: usize = usize::MAX;
+
 impl<'b> Node<'_, 'b> {
     pub fn resize(&self) -> Translation<'b> {
         if !["Resize", "Upsample"].contains(&self.op()) {
@@ -20,11 +23,11 @@ impl<'b> Node<'_, 'b> {
             "coordinate_transformation_mode",
             if is_old { "asymmetric" } else { "half_pixel" },
         );
-        let listed = self.proto.attribute.iter().find(|attribute| attribute.name == "scales");
+        let listed = self.proto.attribute_named("scales");
         let listed = listed.map(|scales| scales.floats.iter().map(|&scale| scale.into()).collect());
         let scales: Option<Vec<f64>> = self.constant(if is_old { 1 } else { 2 })?.or(listed);
         let mut taps = Vec::new();
-        for (i, axis) in self.axes(usize::MAX, x.rank())?.into_iter().enumerate() {
+        for (i, axis) in self.axes(NO_OPERAND, x.rank())?.into_iter().enumerate() {
             let (from, to) = (x.shape()[axis], output[axis]);
             let scale = scales.as_ref().map_or(to as f32 / from as f32, |scales| scales[i] as f32);
             let position = |index: usize| {

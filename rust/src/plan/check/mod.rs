@@ -3,17 +3,21 @@
 //! Each stage gets the CPU's values as its inputs, so that the CPU nodes between stages, such as a
 //! choice among boxes, cannot blow small differences up.
 
+pub mod difference;
+pub mod sample;
+pub mod verify;
+
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::cache::Made;
-use super::difference::{Difference, Precision};
-use super::recipe::{Spec, Variant, Verdict, specs};
-use super::sample;
-use super::stages::{DeviceStage, Guards};
-use super::target::Target;
+use difference::{Difference, Precision};
+
 use crate::backends::{Binary, Executable, Load};
 use crate::error::{Error, Result};
+use crate::plan::compile::target::Target;
+use crate::plan::run::stages::{DeviceStage, Guards};
+use crate::plan::store::cache::{self, Made};
+use crate::plan::store::recipe::{Build, Spec, Variant, Verdict, specs};
 use crate::tensor::Tensor;
 
 /// How often the CPU runs on shaken inputs, to see how much a value moves by itself.
@@ -33,7 +37,7 @@ impl Reference {
         let inputs: Vec<String> = variant.inputs.iter().map(|spec| spec.name.clone()).collect();
         let on_device = variant.stages.iter().filter(|stage| stage.graph.is_some());
         let names = on_device
-            .flat_map(|stage| stage.reads.iter().chain(&stage.makes))
+            .flat_map(|stage| stage.reads.iter().chain(stage.makes.iter().filter(is_of_the_model)))
             .map(|spec| &spec.name);
         let wanted: BTreeSet<&String> = names.filter(|name| !inputs.contains(name)).collect();
         if wanted.iter().all(|name| variant.outputs.contains(name)) {
@@ -61,16 +65,11 @@ impl Reference {
     }
 
     pub fn run(&self, inputs: &[Tensor]) -> Result<Values> {
-        let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
-        let mut values: Values = self
-            .outputs
-            .iter()
-            .cloned()
-            .zip(self.executable.execute(&views, Load::ALONE)?)
-            .collect();
+        let mut values: Values =
+            self.outputs.iter().cloned().zip(self.executable.run_alone(inputs)?).collect();
         self.executable.rest();
-        for (name, input) in self.inputs.iter().zip(views) {
-            values.insert(name.clone(), input.to_tensor()?);
+        for (name, input) in self.inputs.iter().zip(inputs) {
+            values.insert(name.clone(), input.view().to_tensor()?);
         }
         Ok(values)
     }
@@ -88,11 +87,17 @@ pub fn compare_stages(
         let Some(name) = &stage.graph else { continue };
         let loaded = DeviceStage::load(binary, name, stage, guards)?;
         let inputs: Vec<_> = loaded.reads.iter().map(|spec| expected[&spec.name].view()).collect();
-        for (spec, made) in loaded.makes.iter().zip(loaded.execute(&inputs, Load::ALONE)?) {
+        let made = loaded.makes.iter().zip(loaded.execute(&inputs, Load::ALONE)?);
+        for (spec, made) in made.filter(|(spec, _)| is_of_the_model(spec)) {
             differences.push((spec.clone(), difference(spec, &made, expected)?));
         }
     }
     Ok(differences)
+}
+
+/// A stage also gives the indices that it computes, only for its guard.
+fn is_of_the_model(made: &&Spec) -> bool {
+    !made.domain.is_index
 }
 
 fn difference(spec: &Spec, made: &Tensor, expected: &Values) -> Result<Difference> {
@@ -122,8 +127,39 @@ pub fn generate(variant: &Variant) -> Result<Vec<Tensor>> {
 }
 
 impl Target {
+    /// From the export, from the cache, or by a check.
+    pub fn verdict(
+        &self,
+        build: &Build,
+        variant: &Variant,
+        binary: Option<&dyn Binary>,
+        sample: Option<&[Tensor]>,
+    ) -> Result<Verdict> {
+        let (shapes, device) = (variant.shapes(), self.accelerator.device());
+        let sample = sample.and_then(|sample| sample::refit(sample, &shapes));
+        let digests = sample.as_deref().map(sample::digests);
+        let built = cache::key((&build.id, &shapes));
+        let checked = format!("{built}/{}", cache::key((&device.library, &device.name)));
+        let key = format!("{checked}/{}", cache::key(digests));
+        // An export does not hold its sample, so its verdict stands for any caller without one: a
+        // pass on the same device, and a failure on any.
+        let stands = |it: &&Verdict| {
+            it.key == key
+                || (sample.is_none()
+                    && it.key.starts_with(if it.failed { &built } else { &checked }))
+        };
+        match self.export.iter().flat_map(|export| &export.verdicts).find(stands) {
+            Some(verdict) => Ok(verdict.clone()),
+            None => {
+                // A binary may be the same for another driver, or for other settings.
+                let entry = cache::key((&key, self.accelerator.target()));
+                Ok(self.cache.get_or_make(&entry, || self.check(variant, binary, sample, &key))?.0)
+            }
+        }
+    }
+
     /// A device that fails to run is an error; a CPU that does leaves the variant unchecked.
-    pub fn check(
+    fn check(
         &self,
         variant: &Variant,
         binary: Option<&dyn Binary>,
@@ -161,7 +197,7 @@ impl Target {
                 return fail("is all zeros");
             }
             let is_loose =
-                found.is_coarse(variant.is_quantized) || found.precision == Precision::Exact;
+                found.is_coarse(variant.is_quantized) || found.precision == Precision::Integer;
             let mut allowed = if is_loose { 0.25 } else { 0.1 };
             if gross_error(found) > allowed {
                 // Behind a choice such as an argmax, the CPU's own result jumps with the least noise.

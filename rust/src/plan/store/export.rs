@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use super::files::write_atomically;
 use super::recipe::{Export, Interface};
-use super::{Origin, Plan};
 use crate::backends::qnn;
 use crate::error::{Error, Result};
 use crate::formats::sealed::{EXPORT, seal};
+use crate::plan::files::write_atomically;
+use crate::plan::{Origin, Plan};
 
 impl Plan {
     pub fn export(&self, path: &Path) -> Result<()> {

@@ -1,7 +1,7 @@
 //! How far a device's tensor is from the CPU's.
 
-use crate::graph::passes::{LARGEST_FLOAT, is_mask};
-use crate::tensor::{Quantization, TensorRef};
+use crate::graph::passes::is_mask;
+use crate::tensor::{LARGEST_HALF, Quantization, TensorRef};
 
 /// A smaller root mean square counts as this, so that noise around zero is no large error.
 const LEAST_MAGNITUDE: f64 = 0.05;
@@ -11,7 +11,7 @@ pub enum Precision {
     Float,
     Quantized,
     /// Indices, counts and truth values.
-    Exact,
+    Integer,
 }
 
 #[derive(Clone, Copy)]
@@ -33,11 +33,11 @@ impl Difference {
         let (precision, step) = match quantization {
             Some(quantization) => (Precision::Quantized, f64::from(quantization.scales[0])),
             None if cpu.dtype.is_float() => (Precision::Float, 2.5e-4),
-            None => (Precision::Exact, f64::INFINITY),
+            None => (Precision::Integer, f64::INFINITY),
         };
         let (ours, theirs) = (device.reals(quantization), cpu.reals(quantization));
         let counts = |&(&got, &wanted): &(&f64, &f64)| {
-            wanted.is_finite() && !(wanted < 0.0 && is_mask(wanted) && got <= -LARGEST_FLOAT / 2.0)
+            wanted.is_finite() && !(wanted < 0.0 && is_mask(wanted) && got <= -LARGEST_HALF / 2.0)
         };
         let (mut errors, mut squares, mut unequal, mut compared) = (0.0, 0.0, 0.0, 0);
         let (mut largest, mut largest_value, mut all_zero) = (0f64, 0f64, true);
@@ -66,8 +66,18 @@ impl Difference {
         self.precision == Precision::Quantized || is_model_quantized
     }
 
+    /// How large an `error` is still right.
+    pub fn tolerance(&self, is_model_quantized: bool, is_float32: bool) -> f64 {
+        match self.precision {
+            Precision::Integer => 0.03,
+            _ if self.is_coarse(is_model_quantized) => 0.1,
+            _ if is_float32 => 0.001,
+            _ => 0.03,
+        }
+    }
+
     /// The measure that suits the precision.
     pub fn error(&self) -> f64 {
-        if self.precision == Precision::Exact { self.unequal } else { self.relative }
+        if self.precision == Precision::Integer { self.unequal } else { self.relative }
     }
 }

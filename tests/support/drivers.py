@@ -4,12 +4,10 @@ import contextlib
 import ctypes
 import os
 import shutil
-import time
 from pathlib import Path
 
-import anyio
+from support.waiting import until
 
-PATIENCE = 30
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target")) / "release"
 SIMULATORS = {
     "nnapi": BUILT / "libneuralnetworks.so",
@@ -37,7 +35,10 @@ def install(folder, emulator):
     return library
 
 
-class Shim:
+class Driver:
+    # The call that runs a model. The fixture `driver` sets each backend's.
+    run = "graphExecute"
+
     def __init__(self, path):
         self.path, self._library = path, ctypes.CDLL(path)
         self._library.driver_get.restype = ctypes.c_int64
@@ -52,7 +53,8 @@ class Shim:
         self._library.driver_reset()
 
     @contextlib.contextmanager
-    def holding(self, function="graphExecute"):
+    def holding(self, function=None):
+        function = function or self.run
         self[f"hold.{function}"] = 1
         try:
             yield
@@ -63,18 +65,5 @@ class Shim:
         """The first number of each execution's input."""
         return [self[f"seen.{i}"] for i in range(self["seen"])]
 
-    async def entered(self, function="graphExecute", calls=1):
-        await until(lambda: self[f"inside.{function}"] == calls)
-
-
-async def until(condition):
-    with anyio.fail_after(PATIENCE):
-        while not condition():
-            await anyio.sleep(0.001)
-
-
-def until_sync(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.001)
+    async def entered(self, function=None, calls=1):
+        await until(lambda: self[f"inside.{function or self.run}"] == calls)

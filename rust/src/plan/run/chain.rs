@@ -4,10 +4,9 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::sync::Mutex;
-
 use crate::backends::{Allocator, Executable, Load};
 use crate::error::{Error, Result};
+use crate::sync::Mutex;
 use crate::tensor::{Buffer, Region, Shape, Tensor, TensorRef, TensorSpec, Tensors, byte_len};
 use crate::trace;
 
@@ -162,7 +161,8 @@ impl Executable for Chain {
         let pooled = self.take_buffers()?;
         let mut buffers = Cow::Borrowed(&pooled[..]);
         for (&number, given) in self.output_numbers.iter().zip(load.out) {
-            if let (Some(index), Some(_)) = (number.checked_sub(self.input_count), given) {
+            // Of a value that is listed twice, the last listing is the one that is not copied.
+            if let Some(index) = number.checked_sub(self.input_count) {
                 buffers.to_mut().resize(self.values.len() - self.input_count, None);
                 buffers.to_mut()[index].clone_from(given);
             }

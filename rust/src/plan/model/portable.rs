@@ -5,16 +5,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::cache::{self, Cache, Kept, LARGE_FILE};
 use super::content::{Content, ExternalData};
-use super::files::Stamped;
-use super::recipe::Shapes;
-use super::{Libraries, sample};
-use crate::backends::{Executable, Load, litert, onnxruntime};
+use crate::backends::{Executable, litert, onnxruntime};
 use crate::error::{Error, Result};
 use crate::formats::{nnapi, onnx, tflite};
 use crate::graph::{Form, Id, Label, Program};
-use crate::tensor::{Tensor, TensorSpec};
+use crate::plan::Libraries;
+use crate::plan::check::sample;
+use crate::plan::files::Stamped;
+use crate::plan::store::cache::{self, Cache, Kept, LARGE_FILE};
+use crate::tensor::{Shapes, TensorSpec};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
@@ -210,8 +210,7 @@ impl Portable {
         }
         let probe = |model: Vec<u8>| {
             let inputs = sample::generate(&pinned, |_| None)?;
-            self.load_part(model.into())?
-                .execute(&inputs.iter().map(Tensor::view).collect::<Vec<_>>(), Load::ALONE)
+            self.load_part(model.into())?.run_alone(&inputs)
         };
         let program =
             tflite::Model::parse(&bytes, self.graph.as_deref())?.program(shapes, probe)?;

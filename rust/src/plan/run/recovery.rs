@@ -12,7 +12,7 @@ use crate::sync::Mutex;
 use crate::tensor::Tensor;
 
 /// Before each attempt after a loss, as a restart takes a while.
-pub const PAUSES: [Duration; 4] =
+const PAUSES: [Duration; 4] =
     [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(1)];
 /// While the CPU stands in, the time between attempts doubles within these bounds.
 const LEAST_RETRY: Duration = Duration::from_millis(500);
@@ -124,12 +124,25 @@ impl<T> Revivable<T> {
     }
 }
 
+/// For a first load, during which the device may be restarting. Unless `is_patient`, it gets one
+/// more attempt at once.
+pub fn despite_restarts<T>(is_patient: bool, mut load: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut outcome = contain_panic(&mut load);
+    for &pause in if is_patient { &PAUSES[..] } else { &PAUSES[..1] } {
+        if outcome.as_ref().is_err_and(Error::is_lost) {
+            std::thread::sleep(pause);
+            outcome = contain_panic(&mut load);
+        }
+    }
+    outcome
+}
+
 /// A device that loads a model may still fail every run. Zeros are valid even as indices.
 pub fn try_out(executable: &dyn Executable) -> Result<()> {
     let zeros =
         executable.inputs().iter().map(|spec| Tensor::zeros(spec.dtype, &spec.fixed_shape()?).ok());
     let Some(zeros) = zeros.collect::<Option<Vec<_>>>() else { return Ok(()) };
-    match executable.execute(&zeros.iter().map(Tensor::view).collect::<Vec<_>>(), Load::ALONE) {
+    match executable.run_alone(&zeros) {
         Err(error) if error.is_lost() => Err(error),
         _ => Ok(()),
     }

@@ -5,11 +5,11 @@ use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::files::Stamped;
 use crate::backends::onnxruntime::Weights;
 use crate::error::{Error, Result};
 use crate::formats::Kind;
 use crate::formats::onnx::{self, Outline};
+use crate::plan::files::Stamped;
 
 #[derive(Clone)]
 pub enum Content {
@@ -25,7 +25,7 @@ pub struct ExternalData {
     folder: Option<PathBuf>,
 }
 
-/// Of a file that is `held`.
+/// Larger files are read again rather than kept in memory.
 const MOST_HELD: u64 = 64 << 20;
 /// Marks the folder in which the Hugging Face cache keeps the large files of all its models.
 const SHARED_BLOBS: &str = ".huggingface-shared-blobs";

@@ -1,21 +1,22 @@
 //! Places each variant of a model, and compiles the device's parts of all into one binary.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::cache::{self, Made};
 use super::partition::{Part, Reasons, partition};
-use super::portable::Reading;
-use super::recipe::{Build, Constant, Placed, Shapes, Spec, Stage, Variant};
 use super::target::Target;
 use crate::backends::{self, Accelerator, Compiler, Named, Refusal};
 use crate::error::{Error, Result};
 use crate::formats::nnapi;
 use crate::graph::passes::{self, Arithmetic, Domain};
-use crate::graph::{Graph, Id, Port, Step};
-use crate::tensor::DType;
+use crate::graph::{Graph, Id, Port, Step, Value};
+use crate::plan::model::portable::Reading;
+use crate::plan::store::cache::{self, Made};
+use crate::plan::store::recipe::{Build, Constant, Placed, Spec, Stage, Variant};
+use crate::tensor::{DType, Shapes, TensorSpec};
 
 /// How often a compile that the driver fails is tried again without the node that it names.
 const MOST_BLAMED_NODES: usize = 6;
@@ -32,7 +33,7 @@ pub enum Style {
     },
 }
 
-struct Draft {
+struct Placing {
     reading: Reading,
     reasons: Reasons,
     arithmetic: Arithmetic,
@@ -44,27 +45,28 @@ impl Target {
         let read = |shapes| self.read(shapes);
         let readings: Vec<Reading> = group.iter().map(read).collect::<Result<_>>()?;
         let compiler = self.accelerator.compiler()?;
-        let mut drafts: Vec<Draft> = readings
+        let mut placings: Vec<Placing> = readings
             .into_iter()
-            .map(|reading| Draft::new(reading, &*self.accelerator, &*compiler))
+            .map(|reading| Placing::new(reading, &*self.accelerator, &*compiler))
             .collect();
         let (mut blamed, mut is_lasting) = (0, true);
         loop {
             let (mut graphs, mut owners, mut variants) = (Vec::new(), Vec::new(), Vec::new());
-            for (index, draft) in drafts.iter_mut().enumerate() {
-                let parts = partition(&draft.reading.program, &mut draft.reasons);
+            for (index, placing) in placings.iter_mut().enumerate() {
+                let parts = partition(&placing.reading.program, &mut placing.reasons);
                 let name = |part: usize| match (group.len(), parts.len()) {
                     (1, 1) => "model".into(),
                     _ => format!("model_{index}_{part}"),
                 };
                 let label =
                     |step: &Step| step.principal().map(|it| it.name.clone()).unwrap_or_default();
-                let steps: Arc<[String]> = draft.reading.program.steps.iter().map(label).collect();
+                let steps: Arc<[String]> =
+                    placing.reading.program.steps.iter().map(label).collect();
                 let mut stages = Vec::new();
                 for (number, part) in parts.iter().enumerate() {
-                    let mut stage = draft.stage(part);
+                    let mut stage = placing.stage(part);
                     if part.on_device {
-                        let graph = draft.for_device(part, style, &mut stage);
+                        let graph = placing.for_device(part, style, &mut stage);
                         stage.graph = Some(name(number));
                         graphs.push(Named {
                             name: name(number),
@@ -73,14 +75,15 @@ impl Target {
                         });
                         owners.push((index, part.steps.clone()));
                     } else if parts.len() > 1 {
-                        stage.model = draft.reading.extract(&part.reads, &part.makes)?;
+                        stage.model = placing.reading.extract(&part.reads, &part.makes)?;
                     }
                     stages.push(stage);
                 }
-                variants.push(draft.variant(stages));
+                variants.push(placing.variant(stages));
             }
             // Under `fallback=False` such a build is only refused, so its binary is not made.
-            let falls_back = drafts.iter().any(|draft| draft.reasons.iter().any(Option::is_some));
+            let falls_back =
+                placings.iter().any(|placing| placing.reasons.iter().any(Option::is_some));
             let is_moot = falls_back && !self.fallback;
             is_lasting &= !is_moot && compiler.is_steady();
             let compiled = if graphs.is_empty() || is_moot {
@@ -96,16 +99,16 @@ impl Target {
                 Err(Refusal { step: None, error: error @ Error::Device(_), .. })
                     if !error.is_lost() && compiler.ask_harder() =>
                 {
-                    drafts.iter_mut().for_each(|draft| draft.ask(&*compiler));
+                    placings.iter_mut().for_each(|placing| placing.ask(&*compiler));
                 }
                 Err(Refusal { part: Some(graph), step, error }) if !error.is_lost() => {
-                    let (draft, steps) = &owners[graph];
+                    let (placing, steps) = &owners[graph];
                     blamed += 1;
                     // Without a culprit, the cause may be one that passes, such as a lack of memory.
                     let step = step.filter(|_| blamed <= MOST_BLAMED_NODES);
                     is_lasting &= step.is_some();
                     for &step in step.as_ref().map_or(&steps[..], std::slice::from_ref) {
-                        drafts[*draft].reasons[step] =
+                        placings[*placing].reasons[step] =
                             Some(format!("the driver failed to compile it: {error}"));
                     }
                 }
@@ -115,12 +118,12 @@ impl Target {
     }
 }
 
-impl Draft {
+impl Placing {
     fn new(reading: Reading, device: &dyn Accelerator, compiler: &dyn Compiler) -> Self {
         let (arithmetic, device_replays) = (device.arithmetic(), device.replays_nnapi());
-        let mut draft = Self { reading, reasons: Vec::new(), arithmetic, device_replays };
-        draft.ask(compiler);
-        draft
+        let mut placing = Self { reading, reasons: Vec::new(), arithmetic, device_replays };
+        placing.ask(compiler);
+        placing
     }
 
     fn ask(&mut self, compiler: &dyn Compiler) {
@@ -224,7 +227,26 @@ impl Draft {
         };
         stage.makes.iter_mut().for_each(|spec| spec.domain.is_exact = outputs.is_exact);
         stage.makes.iter_mut().filter(is_inner).for_each(|spec| spec.domain = outputs);
+        self.expose_indices(&mut graph, stage);
         passes::cancel_transposes(&graph)
+    }
+
+    /// An index that the device computes can be checked only if the device gives it back.
+    fn expose_indices(&self, graph: &mut Graph, stage: &mut Stage) {
+        let program = &self.reading.program;
+        let taken: LazyCell<HashSet<&String>, _> =
+            LazyCell::new(|| program.edges.iter().map(|it| &it.name).collect());
+        for (number, (node, domain)) in passes::computed_indices(graph).into_iter().enumerate() {
+            let maker = program.steps[node.step].principal().map_or("", |label| &label.name);
+            let mut name = format!("{maker}/indices{number}");
+            while taken.contains(&name) {
+                name.push('_');
+            }
+            let Value { dtype, shape, .. } = &graph.values[node.output];
+            let spec = Spec::new(&TensorSpec::fixed(name.clone(), *dtype, shape));
+            stage.makes.push(Spec { domain, ..spec });
+            graph.outputs.push(Port { name, id: node.output });
+        }
     }
 
     fn variant(&self, stages: Vec<Stage>) -> Variant {

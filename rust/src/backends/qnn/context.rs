@@ -4,23 +4,24 @@ use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::binary::{BinaryInfo, System};
 use super::emulator::{Claim, EmulatedChip, turn};
 use super::memory::Registration;
+use super::names::is_trouble;
 use super::sys::Handle;
 use super::{Driver, Libraries, Unit, call};
 use crate::error::{Error, Result};
 use crate::formats::qnn::find_build_id;
+use crate::sync::Mutex;
 use crate::tensor::Registry;
 
 pub struct Context {
     pub driver: &'static Driver,
     pub(super) handle: Handle,
     pub(super) info: BinaryInfo,
-    /// The driver's count when it was loaded.
+    /// `Driver::restarts` when it was loaded.
     pub(super) restarts: u64,
     pub(super) registrations: Registry<Registration>,
     /// Released after the handle, as fields drop after `drop`.
@@ -145,11 +146,6 @@ impl Drop for Context {
         // SAFETY: every graph holds its context, so none is running. A failure is in the log.
         unsafe { call!(self.driver.api, contextFree(self.handle, null_mut())) }.ok();
     }
-}
-
-/// Whether it speaks of the device rather than of the binary: memory, system, communication.
-fn is_trouble(error: &Error) -> bool {
-    matches!(error.code(), Some(1002 | 1003 | 1007 | 1010 | 1011))
 }
 
 fn unreadable(driver: &Driver, origin: &str, cause: &Error) -> Error {

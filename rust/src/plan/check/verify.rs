@@ -1,17 +1,16 @@
 //! The whole model on the device beside the whole model on the CPU, and where they first part.
 
-use super::build::Style;
-use super::check::{Reference, compare_stages, generate};
-use super::difference::{Difference, Precision};
-use super::placement::Placement;
-use super::recipe::{Shapes, Variant};
-use super::sample;
-use super::stages::Guards;
-use super::target::Target;
-use crate::backends::{Executable, Load};
+use super::difference::Difference;
+use super::{Reference, compare_stages, generate};
+use crate::backends::Executable;
 use crate::error::{Error, Result};
 use crate::graph::Label;
-use crate::tensor::Tensor;
+use crate::plan::compile::build::Style;
+use crate::plan::compile::target::Target;
+use crate::plan::placement::Placement;
+use crate::plan::run::stages::Guards;
+use crate::plan::store::recipe::Variant;
+use crate::tensor::{Shapes, Tensor};
 
 pub struct Report {
     pub placement: Placement,
@@ -31,15 +30,7 @@ pub struct Output {
 
 impl Output {
     fn new(name: &str, found: &Difference, variant: &Variant) -> Self {
-        let is_loose = found.is_coarse(variant.is_quantized) && found.precision != Precision::Exact;
-        let is_float32 = variant.is_exact() && found.precision != Precision::Exact;
-        let tolerance = if is_loose {
-            0.1
-        } else if is_float32 {
-            0.001
-        } else {
-            0.03
-        };
+        let tolerance = found.tolerance(variant.is_quantized, variant.is_float32());
         let (error, largest) = (found.error(), found.largest);
         Self {
             name: name.into(),
@@ -52,7 +43,7 @@ impl Output {
 }
 
 impl Target {
-    pub fn verify(&self, shapes: &Shapes, given: Option<&[Tensor]>) -> Result<Report> {
+    pub fn verify(&self, shapes: &Shapes, given: Option<Vec<Tensor>>) -> Result<Report> {
         let build = self.build(std::slice::from_ref(shapes), Style::Plain)?.value;
         let (variant, binary) = (&build.variants[0], self.load_binary(&build)?);
         let placement = Placement::of(variant, self.id());
@@ -60,13 +51,10 @@ impl Target {
             let why = placement.fallback_warning(self.id()).unwrap_or_default();
             return Err(Error::Unsupported(format!("there is nothing to compare: {why}")));
         }
-        let inputs = given
-            .and_then(|given| sample::refit(given, shapes))
-            .map_or_else(|| generate(variant), Ok)?;
-        let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
-        let expected = self.cpu()?.execute(&views, Load::ALONE)?;
+        let inputs = given.map_or_else(|| generate(variant), Ok)?;
+        let expected = self.cpu()?.run_alone(&inputs)?;
         let chain = self.chain(variant, binary.as_deref(), Guards::IntegerInputs)?;
-        let (made, specs) = (chain.execute(&views, Load::ALONE)?, chain.outputs());
+        let (made, specs) = (chain.run_alone(&inputs)?, chain.outputs());
         let compare = |(index, expected): (usize, &Tensor)| {
             let made = &made[index];
             let found = Difference::between(
@@ -83,7 +71,7 @@ impl Target {
         };
         let precision = if variant.is_quantized {
             "quantized"
-        } else if variant.is_exact() {
+        } else if variant.is_float32() {
             "float32"
         } else {
             "float16"

@@ -5,18 +5,19 @@
 use crate::backends::{Executable, Load};
 use crate::tensor::{Shape, Tensor, TensorRef, TensorSpec, Tensors};
 
-pub fn is_empty_batch(spec: &TensorSpec, input: &TensorRef) -> bool {
+pub fn has_none(specs: &[TensorSpec], inputs: &[TensorRef]) -> bool {
+    specs.iter().zip(inputs).any(|(spec, input)| is_empty_batch(spec, input))
+}
+
+fn is_empty_batch(spec: &TensorSpec, input: &TensorRef) -> bool {
     input.shape.first() == Some(&0)
         && spec.shape.as_ref().is_none_or(|dims| dims[0].size().is_none())
 }
 
-/// `None` where the inputs have rows, or some output would not be empty.
+/// For inputs that have no rows. `None` where some output would not be empty.
 pub fn answer(executable: &dyn Executable, inputs: &[TensorRef], load: Load) -> Option<Tensors> {
     let load = Load { out: &[], variables: None, ..load };
     let pairs = || executable.inputs().iter().zip(inputs);
-    if !pairs().any(|(spec, input)| is_empty_batch(spec, input)) {
-        return None;
-    }
     let trial = |rows: usize| {
         let filler = |(spec, input): (&TensorSpec, &TensorRef)| match is_empty_batch(spec, input) {
             true => Tensor::zeros(input.dtype, &[&[rows], &input.shape[1..]].concat()).ok(),

@@ -2,10 +2,9 @@
 
 use half::f16;
 
-use super::recipe::Spec;
 use crate::error::{Error, Result};
-use crate::graph::passes::LARGEST_FLOAT;
-use crate::tensor::{DType, Tensor, TensorRef, encode};
+use crate::plan::store::recipe::Spec;
+use crate::tensor::{DType, LARGEST_HALF, Tensor, TensorRef};
 
 /// Up to here, float16 holds a logit to within 1% of its weight.
 const LARGEST_LOGIT: f32 = 32.0;
@@ -16,7 +15,7 @@ impl Spec {
         let name = &self.name;
         let outside = if tensor.dtype.is_float() {
             // The device saturates to just below the largest float16.
-            let most = LARGEST_FLOAT as f32 - 512.0;
+            let most = LARGEST_HALF as f32 - 512.0;
             let least = if self.domain.has_masks { f32::NEG_INFINITY } else { -most };
             (!self.domain.is_exact && !is_within(tensor, least, most))
                 .then(|| "NaN or a number past float16's range".into())
@@ -46,7 +45,7 @@ impl Spec {
             let largest = row.iter().copied().fold(f64::MIN, f64::max);
             row.iter().map(move |x| x - largest)
         });
-        TensorRef { bytes: &encode(DType::F32, rows), ..tensor }.to_tensor().map(Some)
+        Tensor::from_reals(DType::F32, tensor.shape, rows).map(Some)
     }
 }
 

@@ -1,20 +1,21 @@
 //! The compile cache: one sealed file for each key. Nothing that goes wrong here is an error.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::hash::Hash;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::sync::Mutex;
 use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::files::{Stamped, TEMPORARY_PREFIX, write_atomically};
+use crate::disk::{Locked, create_private};
 use crate::error::Result;
 use crate::formats::sealed::{CACHE_ENTRY, seal, unseal};
 use crate::log::{self, Level};
+use crate::plan::files::{Stamped, TEMPORARY_PREFIX, write_atomically};
+use crate::sync::Mutex;
 
 pub const LARGE_FILE: u64 = 4 << 20;
 const SUFFIX: &str = ".npucache";
@@ -100,7 +101,7 @@ impl Cache {
     /// For the files that a driver caches itself. They count towards the limit.
     pub fn driver_folder(&self) -> Option<PathBuf> {
         let folder = self.folder()?.join(DRIVER_FOLDER);
-        create_private(&folder)?;
+        create_private(&folder).ok()?;
         folder.metadata().ok().filter(is_trusted).map(|_| folder)
     }
 
@@ -229,8 +230,7 @@ fn decode<T: Message + Default>(mut file: &File, key: &str) -> Option<T> {
 #[cfg(unix)]
 fn is_trusted(metadata: &fs::Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
-    // SAFETY: it has no preconditions.
-    [0, unsafe { libc::geteuid() }].contains(&metadata.uid()) && metadata.mode() & 0o022 == 0
+    [0, crate::process::user_id()].contains(&metadata.uid()) && metadata.mode() & 0o022 == 0
 }
 
 #[cfg(not(unix))]
@@ -238,32 +238,26 @@ fn is_trusted(_: &fs::Metadata) -> bool {
     true
 }
 
-fn create_private(folder: &Path) -> Option<()> {
-    let mut folders = DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-    folders.recursive(true).create(folder).ok()
-}
-
 /// The file is removed on release. Whoever waited on it then finds the entry.
-struct Lock(File, PathBuf);
+struct Lock {
+    path: PathBuf,
+    _file: Locked,
+}
 
 impl Lock {
     fn take(entry: &Path) -> Option<Self> {
-        create_private(entry.parent()?)?;
+        create_private(entry.parent()?).ok()?;
         let mut options = File::options();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let path = entry.with_extension("lock");
         let file = options.create(true).append(true).open(&path).ok()?;
-        file.lock().ok().map(|()| Self(file, path))
+        Some(Self { path, _file: Locked::wait_for(file).ok()? })
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        fs::remove_file(&self.1).ok();
-        // Closing would not do: a child that was forked meanwhile shares the lock.
-        self.0.unlock().ok();
+        fs::remove_file(&self.path).ok();
     }
 }

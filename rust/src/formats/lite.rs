@@ -1,6 +1,30 @@
-//! Elementwise operators by their TFLite names, which NNAPI has too.
+//! What TFLite and NNAPI have in common, by the same names and numbers.
 
-use crate::graph::{Binary, Unary};
+use super::UNFIT;
+use crate::graph::{Binary, Op, Refusable, Sampling, Term, Unary};
+
+pub fn activated(x: Term, fused_activation: i64) -> Refusable<Term> {
+    match fused_activation {
+        0 => Ok(x),
+        1 => Ok(x.relu()),
+        2 => Ok(x.clip(-1.0, 1.0)),
+        3 => Ok(x.clip(0.0, 6.0)),
+        other => Err(format!("its fused activation {other} has no translation")),
+    }
+}
+
+pub fn sampling(align_corners: bool, half_pixel_centers: bool) -> Refusable<Sampling> {
+    match (align_corners, half_pixel_centers) {
+        (false, false) => Ok(Sampling::Asymmetric),
+        (true, false) => Ok(Sampling::AlignCorners),
+        (false, true) => Ok(Sampling::HalfPixel),
+        (true, true) => Err(UNFIT.into()),
+    }
+}
+
+pub fn softmax(x: Term, beta: f64, axis: usize, op: Op) -> Term {
+    if beta == 1.0 { x } else { x * beta }.softmax(axis, op)
+}
 
 pub fn unary_of(op: &str) -> Option<Unary> {
     Some(match op {

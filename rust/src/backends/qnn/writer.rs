@@ -4,7 +4,7 @@ use std::ffi::CString;
 
 use bytes::Bytes;
 
-use super::{operators, sys};
+use super::{operations, sys};
 use crate::error::{Error, Result};
 use crate::graph::{Node, Value};
 
@@ -75,7 +75,7 @@ pub fn with_operation<T>(
     register: impl Fn(&mut sys::Tensor) -> Result<()>,
     call: impl FnOnce(sys::OpConfig) -> Result<T>,
 ) -> Result<T> {
-    let (type_name, described) = operators::describe(values, node);
+    let (type_name, described) = operations::describe(values, node);
     let (mut parameters, mut tensors) = (Vec::new(), Vec::new());
     for (key, value) in &described {
         let mut tensor =

@@ -5,16 +5,16 @@
 use bytes::Bytes;
 use prost::Message;
 
-use super::batching::{Axes, Batching, Fill};
 use crate::backends::{nnapi, nnrt};
 use crate::error::{Error, Result};
 use crate::formats::onnx::{dtype_of, element_type_of};
 use crate::graph::Label;
 use crate::graph::passes::Domain;
-use crate::tensor::{Dim, Quantization, Shape, TensorSpec};
+use crate::plan::batching::{Axes, Batching, Fill};
+use crate::tensor::{Dim, Quantization, Shape, Shapes, TensorSpec};
 
-/// One shape for each input of a model.
-pub type Shapes = Vec<Shape>;
+/// Of the reasons that exports hold, the one that is known by its text, which so must not change.
+pub const ISLAND: &str = "too little work around it is on the device to pay for the transfers";
 
 /// The variants that were compiled together.
 #[derive(Clone, Message)]
@@ -182,13 +182,20 @@ pub struct NamedShape {
     pub sizes: Vec<u64>,
 }
 
+impl Interface {
+    pub fn new(inputs: &[TensorSpec], outputs: &[TensorSpec]) -> Self {
+        let stored = |specs: &[TensorSpec]| specs.iter().map(Spec::new).collect();
+        Self { inputs: stored(inputs), outputs: stored(outputs) }
+    }
+}
+
 impl Variant {
     pub fn shapes(&self) -> Shapes {
         self.inputs.iter().map(Spec::shape).collect()
     }
 
     /// Whether the device computes its floats in float32.
-    pub fn is_exact(&self) -> bool {
+    pub fn is_float32(&self) -> bool {
         self.stages.iter().all(|stage| stage.graph.is_none() || stage.is_float32)
     }
 

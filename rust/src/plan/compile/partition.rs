@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::graph::{Form, Graph, Id, Op, Program};
+use crate::plan::store::recipe::ISLAND;
 
-pub const ISLAND: &str = "too little work around it is on the device to pay for the transfers";
 const TIED: &str = "it lies between CPU nodes that share a value which cannot leave their engine";
 const TOO_MANY: &str = "the model falls into too many parts, and the device has the largest";
 

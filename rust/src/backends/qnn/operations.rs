@@ -2,9 +2,8 @@
 
 use std::ffi::CStr;
 
-use crate::graph::passes::LARGEST_FLOAT;
 use crate::graph::{Binary, Node, Op, Padding, Pooling, Reduction, Sampling, Unary, Value, Window};
-use crate::tensor::DType;
+use crate::tensor::{DType, LARGEST_HALF};
 
 /// A parameter of rank 0 is passed as a scalar.
 pub type Parameters = Vec<(&'static CStr, Value)>;
@@ -44,7 +43,7 @@ pub fn describe(values: &[Value], node: &Node) -> (&'static CStr, Parameters) {
         Op::Binary(binary) => (binary_name(*binary), vec![]),
         Op::Clip { min: 0.0, max: f32::INFINITY } => (c"Relu", vec![]),
         &Op::Clip { min, max } => {
-            let (least, most) = input.real_range().unwrap_or((-LARGEST_FLOAT, LARGEST_FLOAT));
+            let (least, most) = input.real_range().unwrap_or((-LARGEST_HALF, LARGEST_HALF));
             let max = max.min(most as f32).max(min);
             (
                 c"ReluMinMax",

@@ -3,18 +3,18 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use crate::sync::Mutex;
-
-use super::Lack;
-use super::cache::CacheState;
-use super::placement::{Placement, Status, Warning};
-use super::recipe::{Build, Shapes, Verdict};
-use super::target::{Group, Ready, Target};
-use super::validate::unlisted;
-use super::zero_rows::is_empty_batch;
+use super::group::{Group, Ready};
+use super::zero_rows;
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
-use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors};
+use crate::plan::Lack;
+use crate::plan::compile::target::Target;
+use crate::plan::placement::{Placement, Status, Warning};
+use crate::plan::store::cache::CacheState;
+use crate::plan::store::recipe::{Build, Verdict};
+use crate::plan::validate::unlisted;
+use crate::sync::Mutex;
+use crate::tensor::{Shapes, Tensor, TensorRef, TensorSpec, Tensors, shapes_of};
 
 /// How many shapes that were compiled on first use are kept.
 const MOST_KEPT: usize = 8;
@@ -23,28 +23,24 @@ pub struct Variants {
     pub target: Target,
     status: Arc<Status>,
     /// The only shapes that it takes. Empty if it takes any.
-    pub declared: Vec<Shapes>,
+    pub listed: Vec<Shapes>,
     /// Whether the CPU answers while a shape compiles.
     pub answers_meanwhile: bool,
-    sample: OnceLock<Vec<Tensor>>,
+    sample: OnceLock<Arc<[Tensor]>>,
     /// The one that was used last comes last.
     groups: Mutex<Vec<Arc<Group>>>,
 }
 
-pub fn shapes_of(inputs: &[TensorRef]) -> Shapes {
-    inputs.iter().map(|input| input.shape.into()).collect()
-}
-
 impl Variants {
-    pub fn new(target: Target, status: Arc<Status>, declared: Vec<Shapes>, is_named: bool) -> Self {
+    pub fn new(target: Target, status: Arc<Status>, listed: Vec<Shapes>, is_named: bool) -> Self {
         let answers_meanwhile = !is_named
             && target.fallback
-            && declared.is_empty()
+            && listed.is_empty()
             && (!target.model.needs_no_engine() || target.cpu().is_ok());
         Self {
             target,
             status,
-            declared,
+            listed,
             answers_meanwhile,
             sample: OnceLock::new(),
             groups: Mutex::default(),
@@ -52,17 +48,17 @@ impl Variants {
     }
 
     /// Compiles the shapes that are known ahead.
-    pub fn start(&self, sample: Option<Vec<Tensor>>) -> Result<()> {
+    pub fn start(&self, sample: Option<Arc<[Tensor]>>) -> Result<()> {
         let sample = sample.map(|sample| self.sample.get_or_init(|| sample));
         let exported = self.target.exported_groups();
         let is_wanted =
-            |group: &&Vec<Shapes>| group.iter().any(|shapes| self.declared.contains(shapes));
-        if !self.declared.is_empty() {
+            |group: &&Vec<Shapes>| group.iter().any(|shapes| self.listed.contains(shapes));
+        if !self.listed.is_empty() {
             let is_exported =
-                self.declared.iter().all(|shapes| exported.iter().flatten().any(|it| it == shapes));
+                self.listed.iter().all(|shapes| exported.iter().flatten().any(|it| it == shapes));
             return match is_exported {
                 true => exported.iter().filter(is_wanted).try_for_each(|group| self.prepare(group)),
-                false => self.prepare(&self.declared),
+                false => self.prepare(&self.listed),
             };
         }
         if self.answers_meanwhile {
@@ -108,7 +104,7 @@ impl Variants {
         let group = group?;
         match group.variants.get() {
             // The shapes of one request may be at fault, which it learns from the CPU.
-            Ok(_) if group.has_failed && self.declared.is_empty() => {}
+            Ok(_) if group.has_failed && self.listed.is_empty() => {}
             Ok(variants) => variants.iter().for_each(|ready| self.publish(ready, group.cache)),
             Err(loss) => self.publish_loss(&loss),
         }
@@ -173,24 +169,24 @@ impl Variants {
                 let is_due = group.variants.retry_at()? <= Instant::now();
                 (is_due && self.can_fall_back()).then_some(false)?
             }
-            None if self.declared.is_empty() && !self.is_emptied(inputs) => !self.answers_meanwhile,
+            None if self.listed.is_empty() && !self.is_emptied(inputs) => !self.answers_meanwhile,
             None => return None,
         };
-        Some(Lack { shapes: shapes_of(inputs), must_wait })
+        Some(Lack { shapes: shapes_of(inputs.iter().copied()), must_wait })
     }
 
     /// Zero rows leave nothing to compute.
     fn is_emptied(&self, inputs: &[TensorRef]) -> bool {
-        inputs.iter().zip(&self.target.inputs).any(|(input, spec)| is_empty_batch(spec, input))
+        zero_rows::has_none(&self.target.inputs, inputs)
     }
 
     /// Whether every request that it will ever take runs on the CPU.
     pub fn is_all_cpu(&self) -> bool {
         let is_cpu = |group: &Arc<Group>| {
-            let is_cpu = |ready: &Ready| ready.placement.device() == super::CPU;
+            let is_cpu = |ready: &Ready| ready.placement.device() == crate::plan::CPU;
             group.variants.get().is_ok_and(|variants| variants.iter().all(is_cpu))
         };
-        !self.declared.is_empty() && self.groups.lock().iter().all(is_cpu)
+        !self.listed.is_empty() && self.groups.lock().iter().all(is_cpu)
     }
 
     /// What is compiled now.
@@ -220,9 +216,10 @@ impl Variants {
         inputs: &[TensorRef],
         load: Load,
     ) -> Result<Tensors> {
-        if group.has_failed && self.declared.is_empty() {
+        if group.has_failed && self.listed.is_empty() {
             let ready = &group.variants.get()?[variant];
-            return self.on_cpu(inputs, load).inspect(|_| self.publish(ready, group.cache));
+            let tell = || self.publish(ready, group.cache);
+            return self.on_cpu(inputs, load).inspect(|_| group.told.call_once(tell));
         } else if group.variants.retry_at().is_some() && self.can_fall_back() {
             return self.on_cpu(inputs, load);
         }
@@ -234,7 +231,7 @@ impl Variants {
             }
             Err(loss) if loss.is_lost() && self.can_fall_back() => {
                 match group.variants.retry_at() {
-                    None => (Warning::Fatal, loss.to_string()),
+                    None => (Warning::LostTwice, loss.to_string()),
                     Some(_) => {
                         self.publish_loss(&loss);
                         return self.on_cpu(inputs, load);
@@ -264,11 +261,13 @@ impl Executable for Variants {
                 None if self.answers_meanwhile || self.is_emptied(inputs) => {
                     self.on_cpu(inputs, load)
                 }
-                None if !self.declared.is_empty() => {
-                    Err(unlisted(&self.target.inputs, &shapes_of(inputs), &self.declared))
-                }
+                None if !self.listed.is_empty() => Err(unlisted(
+                    &self.target.inputs,
+                    &shapes_of(inputs.iter().copied()),
+                    &self.listed,
+                )),
                 // It was evicted since the scheduler asked.
-                None => match self.prepare(&[shapes_of(inputs)]) {
+                None => match self.prepare(&[shapes_of(inputs.iter().copied())]) {
                     Ok(()) => continue,
                     Err(error) => Err(error),
                 },

@@ -1,10 +1,12 @@
 //! Inputs for when the caller gave none, or none of these shapes.
 
+use std::collections::HashMap;
+
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::recipe::Shapes;
 use crate::error::Result;
-use crate::tensor::{DType, Dim, Kind, Shape, Tensor, TensorRef, TensorSpec, byte_len, encode};
+use crate::plan::validate::tying_name;
+use crate::tensor::{DType, Dim, Kind, Shape, Shapes, Tensor, TensorRef, TensorSpec};
 
 /// It suits the lengths of text models and the strides of image models.
 pub const USUAL_SIZE: usize = 64;
@@ -22,22 +24,19 @@ pub fn guess(inputs: &[TensorSpec], given: &[Option<Shape>]) -> Shapes {
 
 /// The shapes that are `given`, and those that follow from them by the names of dimensions.
 pub fn complete(inputs: &[TensorSpec], given: &[Option<Shape>], guess: bool) -> Vec<Option<Shape>> {
-    let known = inputs
-        .iter()
-        .zip(given)
-        .flat_map(|(spec, shape)| spec.shape.iter().flatten().zip(shape.iter().flatten()));
-    let size = |(axis, dim): (usize, &Dim)| {
-        let same = || {
-            known
-                .clone()
-                .find(|(other, _)| *other == dim && *dim != Dim::Free)
-                .map(|(_, &size)| size)
+    let mut known = HashMap::new();
+    for (spec, shape) in inputs.iter().zip(given) {
+        let dims = spec.shape.as_deref().unwrap_or_default();
+        let sizes = dims.iter().zip(shape.iter().flatten());
+        known.extend(sizes.filter_map(|(dim, &size)| Some((tying_name(dims, dim)?, size))));
+    }
+    let derive = |spec: &TensorSpec| {
+        let Some(dims) = &spec.shape else { return guess.then(Shape::new) };
+        let size = |(axis, dim): (usize, &Dim)| {
+            let tied = || known.get(tying_name(dims, dim)?).copied();
+            dim.size().or_else(tied).or(guess.then_some(if axis == 0 { 1 } else { USUAL_SIZE }))
         };
-        dim.size().or_else(same).or(guess.then_some(if axis == 0 { 1 } else { USUAL_SIZE }))
-    };
-    let derive = |spec: &TensorSpec| match &spec.shape {
-        Some(dims) => dims.iter().enumerate().map(size).collect(),
-        None => guess.then(Shape::new),
+        dims.iter().enumerate().map(size).collect()
     };
     inputs.iter().zip(given).map(|(spec, shape)| shape.clone().or_else(|| derive(spec))).collect()
 }
@@ -51,10 +50,8 @@ pub fn generate(
     let mut random = fastrand::Rng::with_seed(0);
     let generate = |(index, spec): (usize, &TensorSpec)| {
         let (dtype, shape) = (spec.dtype, spec.fixed_shape().unwrap_or_default());
-        let count = byte_len(dtype, &shape)? / dtype.size()
-            * if dtype.kind() == Kind::Complex { 2 } else { 1 };
         let (least, most) = dtype.range();
-        let mut next = || match limit(index) {
+        let next = || match limit(index) {
             _ if matches!(dtype.kind(), Kind::Float | Kind::Complex) => random.f64(),
             Some(limit) => random.u64(..limit.max(1)) as f64,
             None if spec.quantization.is_some() || dtype == DType::U8 => {
@@ -62,8 +59,7 @@ pub fn generate(
             }
             None => 1.0,
         };
-        TensorRef { dtype, shape: &shape, bytes: &encode(dtype, (0..count).map(|_| next())) }
-            .to_tensor()
+        Tensor::from_reals(dtype, &shape, std::iter::repeat_with(next))
     };
     inputs.iter().enumerate().map(generate).collect()
 }
@@ -72,11 +68,15 @@ pub fn digests(sample: &[Tensor]) -> Vec<u128> {
     sample.iter().map(|tensor| xxh3_128(tensor.view().bytes)).collect()
 }
 
-/// The sample, cut or repeated along each axis. `None` if it has no element, or another rank.
+/// The sample, cut or repeated along each axis. `None` if it has another rank, or nothing to repeat.
 pub fn refit(sample: &[Tensor], shapes: &Shapes) -> Option<Vec<Tensor>> {
     let refit = |(tensor, shape): (&Tensor, &Shape)| {
-        let from = Some(tensor.view())
-            .filter(|from| from.shape.len() == shape.len() && !from.bytes.is_empty())?;
+        let from = Some(tensor.view()).filter(|from| {
+            from.shape.len() == shape.len() && (!from.bytes.is_empty() || shape.contains(&0))
+        })?;
+        if shape.contains(&0) {
+            return Tensor::zeros(from.dtype, shape).ok();
+        }
         let bytes =
             from.rearranged(shape, |axis, index| index % from.shape[axis] * from.stride(axis));
         TensorRef { dtype: from.dtype, shape, bytes: &bytes }.to_tensor().ok()
@@ -93,15 +93,11 @@ pub fn shaken(inputs: &[Tensor], specs: &[TensorSpec], seed: u64) -> Result<Vec<
         if !is_stepped && !tensor.dtype.is_float() {
             return tensor.to_tensor();
         }
-        let mut shake = |x: f64| match is_stepped {
+        let shake = |x: f64| match is_stepped {
             true => x + f64::from(random.i8(-1..=1)),
             false => x * (1.0 + (random.f64() - 0.5) / 128.0),
         };
-        TensorRef {
-            bytes: &encode(tensor.dtype, tensor.reals(None).into_iter().map(&mut shake)),
-            ..tensor
-        }
-        .to_tensor()
+        Tensor::from_reals(tensor.dtype, tensor.shape, tensor.reals(None).into_iter().map(shake))
     };
     inputs.iter().zip(specs).map(shake).collect()
 }

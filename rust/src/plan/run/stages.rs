@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::chain::Chain;
-use super::recipe::{Constant, Spec, Stage, Variant, specs};
-use super::target::Target;
 use crate::backends::{Binary, Executable, Load};
 use crate::error::{Error, Result};
+use crate::plan::compile::target::Target;
+use crate::plan::store::recipe::{Constant, Spec, Stage, Variant, specs};
 use crate::tensor::{Tensor, TensorRef, TensorSpec, Tensors, byte_len};
 
 /// Which values a device stage refuses.
@@ -132,7 +132,7 @@ impl Target {
                 // The engine's own shapes stand.
                 let unshaped = |spec| TensorSpec { shape: None, ..spec };
                 chain.push(
-                    Some(super::CPU),
+                    Some(crate::plan::CPU),
                     loaded,
                     &specs(&stage.reads)?,
                     specs(&stage.makes)?.into_iter().map(unshaped).collect(),
