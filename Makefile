@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 .PHONY: demo test lint format bench soak fuzz valgrind cross installs operators drivers develop
 
 demo: develop $(VENV)/demo.installed
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/digits.py model.onnx
 
 test: lint develop drivers
 	cargo test --locked

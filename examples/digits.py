@@ -2,9 +2,13 @@
 
 A small network is trained on the spot and exported to ONNX, so nothing is downloaded. The digits
 are those that scikit-learn ships: the UCI set of E. Alpaydin and C. Kaynak.
+
+Given a path, it saves the model there.
 """
 
 import asyncio
+import sys
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +27,13 @@ def train(images: NDArray[np.float64], labels: NDArray[np.int64]) -> bytes:
     arrays = zip(("w0", "w1", "b0", "b1"), network.coefs_ + network.intercepts_, strict=True)
     graph = helper.make_graph(
         [
-            helper.make_node("Gemm", ["pixels", "w0", "b0"], ["sums"]),
+            helper.make_node("Gemm", ["x", "w0", "b0"], ["sums"]),
             helper.make_node("Relu", ["sums"], ["hidden"]),
-            helper.make_node("Gemm", ["hidden", "w1", "b1"], ["scores"]),
+            helper.make_node("Gemm", ["hidden", "w1", "b1"], ["y"]),
         ],
         "digits",
-        [helper.make_tensor_value_info("pixels", TensorProto.FLOAT, ["rows", 64])],
-        [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["rows", 10])],
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", 64])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", 10])],
         [numpy_helper.from_array(array.astype(np.float32), name) for name, array in arrays],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
@@ -46,11 +50,14 @@ def draw(images: NDArray[np.float64], answers: list[int]) -> None:
 async def main() -> None:
     pixels, labels = load_digits(return_X_y=True)
     seen, unseen, seen_labels, truth = train_test_split(pixels / 16, labels, random_state=0)
+    model = train(seen, seen_labels)
+    for path in sys.argv[1:]:
+        Path(path).write_bytes(model)
 
-    async with await npuasync.compile(train(seen, seen_labels)) as session:
-        results = await asyncio.gather(*(session.run({"pixels": image[None]}) for image in unseen))
+    async with await npuasync.compile(model) as session:
+        results = await asyncio.gather(*(session.run({"x": image[None]}) for image in unseen))
 
-    answers = [int(result["scores"].argmax()) for result in results]
+    answers = [int(result["y"].argmax()) for result in results]
     for start in (0, 5):
         draw(unseen[start : start + 5], answers[start : start + 5])
     right = np.count_nonzero(truth == answers)

@@ -60,7 +60,7 @@ async def main() -> None:
         finder.map(camera()) as found,
         reader.map(crops(found)) as results,
     ):
-        read = ["".join(map(str, outputs["scores"].argmax(axis=1))) async for outputs in results]
+        read = ["".join(map(str, outputs["y"].argmax(axis=1))) async for outputs in results]
 
     for ours, theirs in list(zip(read, written, strict=True))[:8]:
         print(f"written {theirs:{CELLS}}  read {ours}")

@@ -59,6 +59,21 @@ def test_an_example_reads_most_digits(name, share):
     assert int(right) > share * int(total)
 
 
+def test_the_demo_saves_the_model_that_the_readme_runs(tmp_path):
+    example("digits.py", tmp_path / "model.onnx")
+    assert python(EXAMPLES["README.md"][0], cwd=tmp_path).stdout.endswith("(1, 10)\n")
+
+
+def test_every_link_and_source_path_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+            text = (page.parent / file if file else page).read_text().lower()
+            titles = [re.sub(r"[^\w -]", "", it) for it in re.findall("^#+ (.*)", text, re.M)]
+            assert not anchor or anchor in [it.replace(" ", "-") for it in titles], page.name
+        for path in re.findall(r"`(\w+/[\w/]+\.(?:rs|py))`", page.read_text()):
+            assert (ROOT / path).exists() or (ROOT / "rust/src" / path).exists(), page.name
+
+
 def test_frames_from_another_process_are_not_copied():
     assert example("shared_frames.py") == "30 of 30 frames arrived, with 0 bytes copied\n"
 
