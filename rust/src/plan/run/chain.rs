@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use crate::backends::{Allocator, Executable, Load};
 use crate::error::{Error, Result};
@@ -30,6 +32,18 @@ struct Link {
     reads: Vec<usize>,
     /// For each output, the shape that it has in the model, if the executable's is another.
     reshapes: Vec<Option<Shape>>,
+    fastest_nanos: AtomicU64,
+}
+
+impl Link {
+    /// With the whole chain's time, an engine would wake its threads for the least of parts.
+    fn execute(&self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
+        let expected = load.expected.min(Duration::from_nanos(self.fastest_nanos.load(Relaxed)));
+        let started = Instant::now();
+        let outputs = self.executable.execute(inputs, Load { expected, ..load })?;
+        self.fastest_nanos.fetch_min(started.elapsed().as_nanos() as u64, Relaxed);
+        Ok(outputs)
+    }
 }
 
 impl Chain {
@@ -85,7 +99,8 @@ impl Chain {
         let reshapes = makes.iter().zip(executable.outputs()).map(reshape).collect();
         let number = 1 + self.links.iter().filter(|link| link.partition.is_some()).count();
         let partition = device.map(|device| (number, device));
-        self.links.push(Link { partition, executable, reads: numbers, reshapes });
+        let fastest_nanos = u64::MAX.into();
+        self.links.push(Link { partition, executable, reads: numbers, reshapes, fastest_nanos });
         for spec in makes {
             self.numbers.insert(spec.name.clone(), self.values.len());
             self.values.push(spec);
@@ -134,9 +149,8 @@ impl Chain {
             let name = || {
                 link.partition.map_or("constants".into(), |(n, device)| format!("{n}: {device}"))
             };
-            let outputs = trace::span("partition", name, || {
-                link.executable.execute(&reads, Load { out, ..load })
-            })?;
+            let outputs =
+                trace::span("partition", name, || link.execute(&reads, Load { out, ..load }))?;
             for (output, shape) in outputs.into_iter().zip(&link.reshapes) {
                 made.push(match shape {
                     Some(shape) => output.reshape(shape)?,
