@@ -138,45 +138,66 @@ unsafe fn map_plane<S: Copy, T: Default>(
     convert: impl Fn(S) -> Option<T>,
 ) -> bool {
     let Plane { source, rows, columns, swapped, target } = *plane;
-    let walk = |first: usize, Axis { count, stride }, swapped: bool| {
-        let mut all_fit = true;
-        for row in 0..rows.count {
-            for column in first..first + count {
-                let offset = row as isize * rows.stride + column as isize * stride;
-                // SAFETY: an element of the source, by the contract above.
-                let value = unsafe { source.offset(offset).cast::<S>().read_unaligned() };
-                let value = convert(if swapped { swap(value) } else { value });
-                all_fit &= value.is_some();
-                // SAFETY: its place in the target, which is aligned.
-                unsafe {
-                    let place = target.cast::<T>().add(row * columns.count + column);
-                    place.write(value.unwrap_or_default())
-                };
+    let mut all_fit = true;
+    // No closure: each use must be compiled for its own constants, and the caller's instructions.
+    macro_rules! walk {
+        ($outer:ident in $outers:expr, $inner:ident in $inners:expr; $at:expr, $strides:expr) => {
+            for $outer in $outers {
+                for $inner in $inners {
+                    let ((row, column), (row_stride, stride)) = ($at, $strides);
+                    let offset = row as isize * row_stride + column as isize * stride;
+                    // SAFETY: an element of the source, by the contract above.
+                    let value = unsafe { source.offset(offset).cast::<S>().read_unaligned() };
+                    let value = convert(if swapped { swap(value) } else { value });
+                    all_fit &= value.is_some();
+                    // SAFETY: its place in the target, which is aligned.
+                    unsafe {
+                        let place = target.cast::<T>().add(row * columns.count + column);
+                        place.write(value.unwrap_or_default())
+                    };
+                }
             }
-        }
-        all_fit
-    };
-    // Constant arguments let the compiler vectorize rows, and unroll a pixel's channels.
-    let dense = size_of::<S>() as isize;
-    let walk_from = |first, columns| match columns {
-        Axis { count: 3, stride } if !swapped => walk(first, Axis { count: 3, stride }, false),
-        Axis { count, stride } if !swapped && stride == dense => {
-            walk(first, Axis { count, stride: dense }, false)
-        }
-        Axis { count, stride } if !swapped && stride == 3 * dense => {
-            walk(first, Axis { count, stride: 3 * dense }, false)
-        }
-        _ => walk(first, columns, swapped),
-    };
+        };
+    }
     // In a transposed array each row reads the same cache lines as the last, so it goes in strips.
     let is_transposed = rows.count > 1 && rows.stride.abs() < columns.stride.abs();
     let width = match is_transposed {
         true => (STRIP_BYTES / columns.stride.unsigned_abs()).max(NARROWEST_STRIP),
         false => columns.count.max(1),
     };
-    let strip =
-        |first| walk_from(first, Axis { count: width.min(columns.count - first), ..columns });
-    (0..columns.count).step_by(width).all(strip)
+    let (dense, stride) = (size_of::<S>() as isize, columns.stride);
+    let has_pixels = rows.count == 3 && stride == 3 * dense;
+    for first in (0..columns.count).step_by(width) {
+        let (all, strip) = (0..rows.count, |count| first..first + count);
+        // Constants let the compiler vectorize rows, and unroll a pixel's channels.
+        match width.min(columns.count - first) {
+            n if swapped => walk!(r in all, c in strip(n); (r, c), (rows.stride, stride)),
+            3 => walk!(r in all, c in strip(3); (r, c), (rows.stride, stride)),
+            n if stride == dense => walk!(r in all, c in strip(n); (r, c), (rows.stride, dense)),
+            n if has_pixels && rows.stride == dense => {
+                walk!(c in strip(n), r in 0..3; (r, c), (dense, 3 * dense))
+            }
+            n if has_pixels && rows.stride == -dense => {
+                walk!(c in strip(n), r in 0..3; (r, c), (-dense, 3 * dense))
+            }
+            n if stride == 3 * dense => {
+                walk!(r in all, c in strip(n); (r, c), (rows.stride, 3 * dense))
+            }
+            n => walk!(r in all, c in strip(n); (r, c), (rows.stride, stride)),
+        }
+    }
+    all_fit
+}
+
+/// Plain x86-64 has no byte shuffle, and would part an image's channels one value at a time.
+///
+/// # Safety
+/// As for `map_plane`, on a processor with AVX2.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn shuffle_bytes(plane: &Plane) -> bool {
+    // SAFETY: by the contract above.
+    unsafe { map_plane::<u8, u8>(plane, |v| v, Some) }
 }
 
 fn kernel(source: DType, target: DType) -> Kernel {
@@ -208,6 +229,10 @@ fn kernel(source: DType, target: DType) -> Kernel {
         };
     }
     assert!(source == target || source.is_integer() || source.kind() == Kind::Float);
+    #[cfg(target_arch = "x86_64")]
+    if source == target && source.size() == 1 && is_x86_feature_detected!("avx2") {
+        return shuffle_bytes;
+    }
     match source {
         DType::Bool => kernel!(u8, |v| v, Some),
         DType::I8 => integer!(i8),
