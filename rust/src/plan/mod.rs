@@ -91,7 +91,7 @@ impl Plan {
     pub fn start(&mut self, sample: Option<Vec<Tensor>>) -> Result<()> {
         let sample: Option<Arc<[Tensor]>> = sample.map(Into::into);
         if let Origin::Device(variants) = &self.origin {
-            variants.start(sample.clone())?;
+            variants.target.while_keeping(|| variants.start(sample.clone()))?;
         }
         self.batcher = self.find_batcher(sample.as_deref())?.map(Arc::new);
         if let Origin::Device(variants) = &self.origin {

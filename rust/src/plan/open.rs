@@ -1,7 +1,7 @@
 //! From a file or bytes to a plan, by what they hold.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
@@ -126,8 +126,16 @@ impl Opening {
             ));
         }
         let accelerator = wanted.accelerator(&libraries, &options)?;
-        let model =
-            Portable { format, content, labels, graph, threads, libraries, data, copy: None };
+        let model = Portable {
+            format,
+            content,
+            labels,
+            graph,
+            threads,
+            libraries,
+            data,
+            copy: OnceLock::new(),
+        };
         let accelerator = match accelerator {
             Ok(accelerator) => accelerator,
             Err(reason) => match model.load() {

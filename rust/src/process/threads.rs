@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread;
 
 use super::{PerProcess, fork};
 use crate::error::{Error, Result};
@@ -20,12 +21,15 @@ impl Drop for Busy {
     }
 }
 
+fn builder(name: &str) -> thread::Builder {
+    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES)
+}
+
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES);
     // If it cannot start, `body` is dropped only after the lock, as that may start another.
     let body = Arc::new(Mutex::new(Some(body)));
     let (handed, no_fork) = (body.clone(), fork::starting_a_thread());
-    let started = builder.spawn(move || handed.lock().take().map(|body| body()));
+    let started = builder(name).spawn(move || handed.lock().take().map(|body| body()));
     drop(no_fork);
     match started {
         Ok(_) => Ok(()),
@@ -40,6 +44,19 @@ pub fn detach(work: impl FnOnce() + Send + 'static) -> Result<()> {
     spawn("npuasync-task", move || {
         work();
         drop(busy);
+    })
+}
+
+/// Does both and waits for both: at once, if a thread can start.
+pub fn beside<T>(chore: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
+    thread::scope(|scope| {
+        let no_fork = fork::starting_a_thread();
+        let has_started = builder("npuasync-task").spawn_scoped(scope, &chore).is_ok();
+        drop(no_fork);
+        if !has_started {
+            chore();
+        }
+        work()
     })
 }
 

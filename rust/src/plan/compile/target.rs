@@ -9,6 +9,7 @@ use crate::plan::Options;
 use crate::plan::model::portable::{Portable, Reading};
 use crate::plan::store::cache::{self, Cache, CacheState, Made};
 use crate::plan::store::recipe::{Build, Export, Interface, Variant, specs};
+use crate::process::threads;
 use crate::sync::Mutex;
 use crate::tensor::{Shapes, TensorSpec};
 
@@ -54,7 +55,7 @@ impl Target {
         };
         let (inputs, outputs) = (specs(&interface.inputs)?, specs(&interface.outputs)?);
         // Later shapes, a lost device and requests that fall back all need it again.
-        model.keep(&digest, &options.cache);
+        model.hold(&options.cache);
         let (fallback, cache) = (options.falls_back(), options.cache.clone());
         let cpu = Mutex::new(cpu);
         Ok((
@@ -72,6 +73,14 @@ impl Target {
             },
             state,
         ))
+    }
+
+    /// Copies the model to the cache meanwhile, as a driver compiles on one core.
+    pub fn while_keeping<T>(&self, compile: impl FnOnce() -> T) -> T {
+        match self.model.wants_a_copy() {
+            true => threads::beside(|| self.model.keep(&self.digest, &self.cache), compile),
+            false => compile(),
+        }
     }
 
     pub fn id(&self) -> &'static str {

@@ -1,6 +1,6 @@
 //! An ONNX, TFLite or NNAPI model, and what its engine does for us.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128;
@@ -13,7 +13,7 @@ use crate::graph::{Form, Id, Label, Program};
 use crate::plan::Libraries;
 use crate::plan::check::sample;
 use crate::plan::files::Stamped;
-use crate::plan::store::cache::{self, Cache, Kept, LARGE_FILE};
+use crate::plan::store::cache::{self, Cache, Kept};
 use crate::tensor::{Shapes, TensorSpec};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,7 +33,7 @@ pub struct Portable {
     pub libraries: Libraries,
     pub data: ExternalData,
     /// For when its files have changed.
-    pub copy: Option<Kept>,
+    pub copy: OnceLock<Kept>,
 }
 
 /// A model at fixed shapes.
@@ -78,31 +78,36 @@ impl Portable {
         (self.len() <= onnx::MAX_BYTES).then_some(()).ok_or_else(refusal)
     }
 
-    /// Makes it independent of what becomes of its files. A large model's copy lies in the cache,
-    /// so that it takes no memory and a warm start need not read it.
-    pub fn keep(&mut self, digest: &str, cache: &Cache) {
-        match self.len() {
-            // It will be on the CPU for good.
-            len if len > onnx::MAX_BYTES => return,
-            len if len >= LARGE_FILE && self.files().next().is_some() => {
-                self.copy = cache.keep(&cache::key(("model", digest)), len, || self.bytes());
-            }
-            _ => {}
-        }
-        if self.copy.is_none()
+    /// Makes it independent of what becomes of its files, unless that is left to `keep`.
+    pub fn hold(&mut self, cache: &Cache) {
+        if self.wants_a_copy()
+            && !cache.suits(self.len())
             && let Ok(bytes) = self.bytes()
         {
             (self.content, self.data) = (Content::Bytes(bytes), ExternalData::default());
         }
     }
 
+    /// A large model's copy lies in the cache, so that it takes no memory and a warm start need
+    /// not read it.
+    pub fn keep(&self, digest: &str, cache: &Cache) {
+        if let Some(copy) = cache.keep(&cache::key(("model", digest)), || self.bytes()) {
+            self.copy.get_or_init(|| copy);
+        }
+    }
+
+    /// One that ONNX cannot hold in one piece will be on the CPU for good.
+    pub fn wants_a_copy(&self) -> bool {
+        self.needs_its_files() && self.len() <= onnx::MAX_BYTES
+    }
+
     pub fn needs_its_files(&self) -> bool {
-        self.copy.is_none() && self.files().next().is_some()
+        self.copy.get().is_none() && self.files().next().is_some()
     }
 
     /// The model with all its weights inside.
     pub fn bytes(&self) -> Result<Bytes> {
-        self.gather().or_else(|error| self.copy.as_ref().and_then(Kept::read).ok_or(error))
+        self.gather().or_else(|error| self.copy.get().and_then(Kept::read).ok_or(error))
     }
 
     fn gather(&self) -> Result<Bytes> {
@@ -159,7 +164,7 @@ impl Portable {
     pub fn load(&self) -> Result<Arc<dyn Executable>> {
         match (&self.content, self.format) {
             (Content::File(file), Format::Onnx)
-                if self.copy.is_none() || self.files().all(Stamped::is_in_place) =>
+                if self.needs_its_files() || self.files().all(Stamped::is_in_place) =>
             {
                 let (engine, source) = (self.onnxruntime()?, onnxruntime::Source::File(&file.path));
                 let loaded = self

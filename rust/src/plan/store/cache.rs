@@ -17,7 +17,7 @@ use crate::log::{self, Level};
 use crate::plan::files::{Stamped, TEMPORARY_PREFIX, write_atomically};
 use crate::sync::Mutex;
 
-pub const LARGE_FILE: u64 = 4 << 20;
+const LARGE_FILE: u64 = 4 << 20;
 const SUFFIX: &str = ".npucache";
 const DRIVER_FOLDER: &str = "npuasync-drivers";
 
@@ -56,20 +56,26 @@ pub struct Made<T> {
     pub is_lasting: bool,
 }
 
-/// An entry that stays readable, even once it is evicted.
-pub struct Kept {
-    file: Mutex<File>,
-    path: PathBuf,
-    key: String,
+/// Bytes that stay readable, even once their entry is evicted.
+pub enum Kept {
+    Entry {
+        file: Mutex<File>,
+        path: PathBuf,
+        key: String,
+    },
+    /// The entry could not be written.
+    Memory(Bytes),
 }
 
 impl Kept {
     pub fn read(&self) -> Option<Bytes> {
-        let bytes = decode(&self.file.lock(), &self.key);
-        if bytes.is_none() {
-            fs::remove_file(&self.path).ok();
+        match self {
+            Self::Entry { file, path, key } => decode(&file.lock(), key).or_else(|| {
+                fs::remove_file(path).ok();
+                None
+            }),
+            Self::Memory(bytes) => Some(bytes.clone()),
         }
-        bytes
     }
 }
 
@@ -131,17 +137,24 @@ impl Cache {
         Ok((entry.value, state))
     }
 
-    /// Stores what `make` gives, of about `len` bytes, unless that is done. It is not read.
-    pub fn keep(&self, key: &str, len: u64, make: impl FnOnce() -> Result<Bytes>) -> Option<Kept> {
-        // It must not push out what was compiled from it.
-        let path = self.path(key).filter(|_| len <= self.limit / 4)?;
+    /// Whether to `keep` a model of this size. It must not push out what was compiled from it.
+    pub fn suits(&self, len: u64) -> bool {
+        (LARGE_FILE..=self.limit / 4).contains(&len) && self.folder().is_some()
+    }
+
+    /// Stores what `make` gives, unless that is done. It is not read.
+    pub fn keep(&self, key: &str, make: impl FnOnce() -> Result<Bytes>) -> Option<Kept> {
+        let path = self.path(key)?;
         // A power cut can leave it empty.
         let is_written = |file: &File| file.metadata().is_ok_and(|metadata| metadata.len() > 0);
-        let file = open(&path).filter(is_written).or_else(|| {
-            self.get_or_make(key, || Ok(Made { value: make()?, is_lasting: true })).ok()?;
-            open(&path)
-        })?;
-        Some(Kept { file: file.into(), path, key: key.into() })
+        let stored = || {
+            let file = open(&path).filter(is_written)?.into();
+            Some(Kept::Entry { file, path: path.clone(), key: key.into() })
+        };
+        stored().or_else(|| {
+            let made = self.get_or_make(key, || Ok(Made { value: make()?, is_lasting: true }));
+            stored().or(made.ok().map(|(bytes, _)| Kept::Memory(bytes)))
+        })
     }
 
     /// Of a file's content. A large one is read only if its stamp is new.
