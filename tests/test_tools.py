@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,20 @@ def test_progress_shows_only_on_a_terminal(cli):
     os.close(ours), os.close(theirs)
     assert b"timing" in shown
     assert len(json.loads(done.stdout)["points"]) == 4
+
+
+def test_a_command_that_is_kept_waiting_shows_what_it_does(cli):
+    os.mkfifo("x.npy")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "npuasync", "run", "mlp.onnx", "--input", "x.npy"]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as running:
+        os.close(theirs)
+        shown = b""
+        while b"running mlp.onnx" not in shown:
+            shown += os.read(ours, 1 << 16)
+        running.send_signal(signal.SIGINT)
+    os.close(ours)
+    assert running.returncode == 130
 
 
 def test_every_device_passes_its_check(cli, emulator, sim, nnrt_sim):

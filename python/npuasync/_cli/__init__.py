@@ -1,6 +1,8 @@
 """The arguments of the `npuasync` command."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import re
 import warnings
@@ -17,6 +19,8 @@ _Group: TypeAlias = Callable[[Parser], object]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # The interpreter's last collections would take longer than loading a small model.
+    atexit.register(gc.freeze)
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings(action="default", category=npuasync.FallbackWarning):

@@ -4,7 +4,7 @@ import argparse
 
 import npuasync
 from npuasync._cli.shared import compile_options, given_sample, placement_report
-from npuasync._cli.terminal import print_json, progress, say
+from npuasync._cli.terminal import print_json, say, spinner
 from npuasync._options import absolute
 
 
@@ -12,7 +12,7 @@ def compile(options: argparse.Namespace) -> None:
     if options.output.exists() and options.output.samefile(options.model):
         raise ValueError("the output would replace the model")
     with (
-        progress(f"compiling {options.model.name}"),
+        spinner(f"compiling {options.model.name}"),
         npuasync.compile_sync(
             options.model,
             fallback=False if options.context_binary else options.fallback,

@@ -9,7 +9,7 @@ from typing import Any
 import npuasync
 from npuasync import _core
 from npuasync._cli.shared import compile_options, completed, extra, placement_report
-from npuasync._cli.terminal import print_json, progress, say
+from npuasync._cli.terminal import print_json, say, spinner
 from npuasync._libraries import prepare_libraries
 from npuasync._options import absolute
 from npuasync._text import table
@@ -21,7 +21,7 @@ def inspect(options: argparse.Namespace) -> None:
     if options.picture and len(graphs) > 1:
         raise ValueError(f"a picture shows one graph; choose one of {names} with --graph")
     plots = options.picture and extra("npuasync._cli.plots", "plot")
-    with progress(f"compiling {options.model.name}"):
+    with spinner(f"compiling {options.model.name}"):
         sessions = {graph: _placed(options, graph) for graph in graphs}
     if plots:
         plots.draw_placement(sessions[graphs[0]].placement, options.model.name, options.picture)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 import npuasync
 from npuasync._cli.npy import read_inputs, save_outputs
 from npuasync._cli.shared import compile_options, completed, placement_report
-from npuasync._cli.terminal import print_json, progress, say
+from npuasync._cli.terminal import print_json, say, spinner
 
 
 def run(options: argparse.Namespace) -> None:
     model = options.model
     with (
-        progress(f"running {model.name}"),
+        spinner(f"running {model.name}"),
         npuasync.compile_sync(
             model, fallback=options.fallback, **compile_options(options)
         ) as session,

@@ -3,10 +3,13 @@
 import contextlib
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from npuasync._text import as_text
+
+_BRIEF_SECONDS = 0.5
 
 
 def say(line: str) -> None:
@@ -44,3 +47,16 @@ def progress(title: str, steps: int | None = None) -> Iterator[Callable[[str], N
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as shown:
         task = shown.add_task(as_text(title), total=steps, completed=-1)
         yield lambda step: shown.update(task, advance=1, description=as_text(step))
+
+
+@contextlib.contextmanager
+def spinner(title: str) -> Iterator[None]:
+    """`progress`, once the work has proved not to be brief."""
+    with contextlib.ExitStack() as shown:
+        timer = threading.Timer(_BRIEF_SECONDS, shown.enter_context, [progress(title)])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()

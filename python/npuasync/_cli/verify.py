@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import npuasync
 from npuasync._cli.shared import compile_options, given_sample, placement_report
-from npuasync._cli.terminal import print_json, progress
+from npuasync._cli.terminal import print_json, spinner
 
 
 def verify(options: argparse.Namespace) -> int:
     model, sample = options.model, given_sample(options)
-    with progress(f"verifying {model.name}"):
+    with spinner(f"verifying {model.name}"):
         report = npuasync.verify_sync(
             model, sample, shapes=options.shape, **compile_options(options)
         )
