@@ -11,8 +11,6 @@ from pathlib import Path
 from peers import contender
 from workloads import WORKLOADS
 
-CALLERS = (1, 64)
-
 
 async def closed_loop(infer, requests, callers, seconds):
     """Microseconds a request, with each caller sending its next as soon as it has an answer."""
@@ -30,12 +28,12 @@ async def closed_loop(infer, requests, callers, seconds):
     return (time.perf_counter() - start) / count * 1e6
 
 
-async def main(name, who, model, seconds):
+async def main(name, who, model, seconds, *crowds):
     workload = WORKLOADS[name]
     requests = workload.requests()
     infer = contender(workload, who)(Path(model))
     figures = {}
-    for callers in CALLERS:
+    for callers in map(int, crowds):
         await closed_loop(infer, requests, min(callers, 8), float(seconds) / 3)
         figures[f"{callers} calling, us"] = await closed_loop(
             infer, requests, callers, float(seconds)

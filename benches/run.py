@@ -63,9 +63,10 @@ def medians(measurements, rounds):
     }
 
 
-def race(name, model, contenders, options):
+def race(name, model, contenders, options, callers=(1, 64)):
+    measure = partial(in_new_process, "measure.py", name)
     measurements = {
-        contender: partial(in_new_process, "measure.py", name, contender, model, options.seconds)
+        contender: partial(measure, contender, model, options.seconds, *callers)
         for contender in contenders
         if "npuasync" in contender or re.search(options.peers, contender)
     }
@@ -86,7 +87,8 @@ def speed(name, model, options):
 
 
 def batching(name, model, options):
-    rows = race(name, model, contenders("onnx") | batchers(WORKLOADS[name].padded), options)
+    everyone = contenders("onnx") | batchers(WORKLOADS[name].padded)
+    rows = race(name, model, everyone, options, (1, 4, 16, 64))
     against = partial(ratios, rows, "npuasync batched")
     return rows | {
         "best unbatched peer / ours": against(lambda name: not re.search("npuasync|batch", name)),
