@@ -73,8 +73,8 @@ class Ours:
 
 
 class Provider:
-    def __init__(self, model, inputs=None, cache=False):
-        config = {"session.record_ep_graph_assignment_info": "1"}
+    def __init__(self, model, inputs=None, cache=False, **config):
+        config["session.record_ep_graph_assignment_info"] = "1"
         library = os.environ.get("NPUASYNC_QNN_LIBRARY")
         self.session = oracles.qnn_session(model, config=config, library=library)
         self.run, self.quantizations = partial(oracles.run_session, self.session), {}
@@ -93,15 +93,28 @@ def timed(call, *arguments):
     return result, (time.perf_counter() - start) * 1e3
 
 
-def start(side, model, inputs, cache):
+def start(side, model, inputs, cache, load=None):
     # Neither side is charged for loading the libraries.
     _started = side(onnx_models.mlp(rows=1).SerializeToString())
-    return timed(side, model, inputs, cache)[1]
+    return timed(load or side, model, inputs, cache)[1]
 
 
-def cold(side, folder, inputs, _expected):
+def cold(side, folder, inputs, _expected, load=None):
     shutil.rmtree(folder / "cache", ignore_errors=True)
-    return {"cold, ms": start(side, folder / "model", inputs, folder / "cache")}
+    return {"cold, ms": start(side, folder / "model", inputs, folder / "cache", load)}
+
+
+def save_and_check(model, inputs, cache):
+    """What our cold start does besides compiling, with the provider."""
+    cache.mkdir()
+    saving = {"ep.context_enable": "1", "ep.context_file_path": str(cache / "context.onnx")}
+    loaded = Provider(model, **saving)
+    return loaded, loaded.run(inputs), oracles.run_onnx(model, inputs)
+
+
+def checked(side, *arguments):
+    [taken] = cold(side, *arguments, save_and_check if side is Provider else None).values()
+    return {"saved, checked, ms": taken}
 
 
 def warm(side, folder, inputs, _expected):
@@ -144,7 +157,7 @@ def count(side, folder, inputs, _expected):
 def main(folder, side, part):
     warnings.simplefilter("ignore", npuasync.FallbackWarning)
     request = pickle.loads(Path(folder, "request").read_bytes())
-    measure = {"cold": cold, "warm": warm, "count": count}[part]
+    measure = {"cold": cold, "checked": checked, "warm": warm, "count": count}[part]
     print(json.dumps(measure(SIDES[side], Path(folder), *request)))
 
 

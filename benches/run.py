@@ -147,7 +147,7 @@ def compiling(name, options):
         measure = partial(in_new_process, "npu.py", folder)
 
         def cold_and_warm(side):
-            return measure(side, "cold") | measure(side, "warm")
+            return measure(side, "cold") | measure(side, "checked") | measure(side, "warm")
 
         rows = medians({side: partial(cold_and_warm, side) for side in sides}, options.rounds)
         runs = npu.run_in_turns(Path(folder), sides)
