@@ -24,6 +24,10 @@ pub fn in_burst<T>(resume: impl FnOnce() -> T) -> T {
     result
 }
 
+pub fn is_in_burst() -> bool {
+    HELD.with_borrow(Option::is_some)
+}
+
 impl Queue {
     /// Tells whether the lane is to be held from now on.
     pub(super) fn hold(&'static self, state: &mut State, id: LaneId) -> bool {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Request;
 use super::arrivals::Arrivals;
+use super::burst::is_in_burst;
 use super::lane::{Limits, Loaded, Overflow};
 use super::line::{Line, Piece, Pieces};
 use super::pace::{Pace, Run};
@@ -22,6 +23,8 @@ use crate::tensor::Shapes;
 /// So many batches or short runs may be alone before the load counts as gone.
 const LULL: u8 = 8;
 const SHORT: Duration = Duration::from_micros(500);
+/// A lane's batches were once cheap, but larger requests have come if its runs take this long.
+const LONG: Duration = Duration::from_millis(3);
 
 pub const CLOSED: Error = Error::Closed("the session is closed");
 
@@ -99,6 +102,11 @@ impl LaneState {
         self.line.len() + self.parked.len()
     }
 
+    /// Where batches are cheap, their sizes say little of their times, and all count as short.
+    fn is_short(&self, expected: Duration) -> bool {
+        expected < SHORT || (self.arrivals.are_cheap() && self.pace.expect(0) < LONG)
+    }
+
     /// The priority of its next batch, if that can run now.
     fn urgency(&self) -> Option<Reverse<i64>> {
         let is_due = (self.line.ripe > 0 && !self.is_held)
@@ -174,7 +182,7 @@ impl Queue {
         let admit = |lane: &mut LaneState| {
             lane.is_held |= holds;
             if can_share {
-                lane.arrivals.record(request.submitted);
+                lane.arrivals.record(request.submitted, is_in_burst());
             }
             if lane.closing {
                 return Err(CLOSED);
@@ -245,7 +253,7 @@ impl Queue {
                 (None, (lane.running.0 + 1, lane.running.1 + pieces.len()));
             (lane.pace.expect(pieces.iter().map(Piece::elements).sum()), pieces, lane.model.clone())
         })?;
-        let crowded = state.note_crowding(id, pieces.len() > 1, expected < SHORT);
+        let crowded = state.note_crowding(id, pieces.len() > 1, expected);
         let load =
             Load { crowded, expected, submitted: Some(pieces[0].request.submitted), ..Load::ALONE };
         Some(Task {
@@ -261,7 +269,10 @@ impl Queue {
     pub(super) fn finish(&self, state: &mut State, id: LaneId, pieces: usize, run: Option<Run>) {
         self.update(state, id, |lane| {
             lane.running = (lane.running.0 - 1, lane.running.1 - pieces);
-            run.into_iter().for_each(|run| lane.pace.record(run));
+            if let Some(run) = run {
+                lane.pace.record(run);
+                lane.arrivals.note_run(run.time, pieces);
+            }
         });
     }
 
@@ -306,18 +317,19 @@ impl State {
         Some((lane.line.rows.div_ceil(lane.capacity), lane.pace.expect(newest)))
     }
 
-    /// Whether the next lane's few rows had better wait for its short batch to end. Small batches
+    /// Whether the next lane's rows had better wait for its short batch to end. Small batches
     /// cost far more for each row, on a core that busy callers need.
     pub(super) fn is_filling(&self) -> bool {
         self.next_lane().is_some_and(|lane| {
-            let is_behind_a_run = lane.running.0 > 0 && self.crew.running_time < SHORT;
-            is_behind_a_run && lane.arrivals.are_spaced && lane.line.rows < lane.capacity / 2
+            let is_behind_a_run = lane.running.0 > 0 && lane.is_short(self.crew.running_time);
+            is_behind_a_run && lane.arrivals.are_spaced() && lane.line.rows < lane.capacity
         })
     }
 
-    /// By when the next batch would grow, if it is growing right now.
+    /// By when the next batch would grow, if it is growing right now. A burst has had its time.
     pub(super) fn next_arrival(&self) -> Option<Instant> {
-        self.next_lane().filter(|lane| lane.line.rows < lane.capacity)?.arrivals.next_due()
+        let can_grow = |lane: &&LaneState| lane.line.rows < lane.capacity && !self.had_burst;
+        self.next_lane().filter(can_grow)?.arrivals.next_due()
     }
 
     fn next_lane(&self) -> Option<&LaneState> {
@@ -325,9 +337,11 @@ impl State {
     }
 
     /// Tells whether the task that was just taken should keep to one core.
-    fn note_crowding(&mut self, id: LaneId, is_batch: bool, is_short: bool) -> bool {
+    fn note_crowding(&mut self, id: LaneId, is_batch: bool, expected: Duration) -> bool {
+        let lane = &self.lanes[&id];
+        let is_short = lane.is_short(expected);
         let has_company = self.crew.running > 0 || !self.ready.is_empty();
-        let has_busy_callers = is_batch && is_short && self.lanes[&id].arrivals.are_spaced;
+        let has_busy_callers = is_batch && is_short && lane.arrivals.are_spaced();
         self.lone_tasks =
             if has_company || has_busy_callers { 0 } else { self.lone_tasks.saturating_add(1) };
         // Between batches or short runs, their callers need the core that seems free.
