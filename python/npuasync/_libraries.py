@@ -141,9 +141,10 @@ def _find_qnn(host: Host) -> QnnLibraries:
         folders += found or [sdk / "lib" / target for target in targets[:1]]
     # Searched here as well as by the loader, since the skeleton files lie beside the library.
     folders += _loader_folders(host)
-    advice = 'Install the "qnn" extra, or set QNN_SDK_ROOT or NPUASYNC_QNN_LIBRARY.'
 
     def search(stem: str, beside: Location | None) -> Location:
+        source = "It is part of the SDK;" if stem == "QnnCpu" else 'Install the "qnn" extra, or'
+        advice = f"{source} set QNN_SDK_ROOT or NPUASYNC_QNN_LIBRARY."
         first = [beside.path.parent] if beside and beside.path and beside.path.is_absolute() else []
         return _search([host.file_name(stem)], [*first, *folders], advice)
 
@@ -198,7 +199,8 @@ def _search(patterns: Sequence[str], folders: Sequence[Path], advice: str) -> Lo
     # An empty or relative entry of LD_LIBRARY_PATH would lead the loader to this file.
     if os.path.lexists(name):
         return Location(None, f"{looked}; the one in the working directory is ignored. {advice}")
-    return Location(Path(name), f"{looked} and on the system's search path. {advice}")
+    looked = f"{looked} and" if folders else f"Looked for {name}"
+    return Location(Path(name), f"{looked} on the system's search path. {advice}")
 
 
 def _wheel_folders(package: str) -> list[Path]:
