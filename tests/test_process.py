@@ -191,6 +191,30 @@ def test_children_forked_while_others_compile_and_run_can_do_so_too(chain, tmp_p
     assert output_of(script, tmp_path / "model", 1000 if is_long else 50) == ""
 
 
+def test_a_child_forked_while_a_thread_first_enters_the_core_can_enter_too(models):
+    script = """
+        import os, signal, sys, threading, time, warnings, npuasync
+        warnings.simplefilter("ignore", DeprecationWarning)
+        def work():
+            session = npuasync.compile_sync(sys.argv[1], device="cpu")
+            assert session.run_sync([[1] * 4])["y"].tolist() == [[2] * 4]
+        def watch(frame, event, function):
+            if event == "c_call" and function is npuasync._core.open:
+                is_entering.set()
+        is_entering = threading.Event()
+        threading.setprofile(watch)
+        threading.Thread(target=work).start()
+        is_entering.wait()
+        for _ in range(20):
+            if os.fork() == 0:
+                signal.alarm(30)
+                work()
+                os._exit(0)
+        print({os.wait()[1] for _ in range(20)})
+    """
+    assert {output_of(script, models[0]) for _ in range(4)} == {"{0}\n"}
+
+
 def test_a_dropped_session_frees_its_memory(tmp_path):
     script = """
         import sys, time, psutil, npuasync

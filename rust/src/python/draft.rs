@@ -9,6 +9,7 @@ use pyo3::pybacked::PyBackedBytes;
 
 use super::call::{Call, Work};
 use super::inputs;
+use super::statics::extract;
 use crate::error::{Error, Result};
 use crate::formats::nnapi::Parts;
 use crate::plan::{self, Libraries, Options, Plan, Source};
@@ -37,9 +38,13 @@ enum Given {
 }
 
 #[pyfunction]
-pub fn open(model: &Bound<PyAny>, settings: &Bound<PyAny>, libraries: Libraries) -> PyResult<Call> {
+pub fn open(
+    model: &Bound<PyAny>,
+    settings: &Bound<PyAny>,
+    #[pyo3(from_py_with = extract)] libraries: Libraries,
+) -> PyResult<Call> {
     let shared = Bytes::from_owner::<PyBackedBytes>;
-    let source = match model.extract()? {
+    let source = match extract(model)? {
         Given::Bytes(bytes) => Source::Bytes(shared(bytes)),
         Given::Nnapi { blob, buffers, memories, conversion } => {
             let [buffers, memories] =
@@ -56,7 +61,7 @@ pub fn open(model: &Bound<PyAny>, settings: &Bound<PyAny>, libraries: Libraries)
         }
         Given::File(path) => Source::File(path),
     };
-    let (options, limits): (Options, Limits) = (settings.extract()?, settings.extract()?);
+    let (options, limits): (Options, Limits) = (extract(settings)?, extract(settings)?);
     let open = move || {
         Ok(Draft { plan: Mutex::new(Some(Plan::open(source, options, libraries)?)), limits })
     };

@@ -1,33 +1,37 @@
 //! Errors become exceptions, and driver log lines go to the `npuasync` logger.
 
+use std::convert::identity;
+
+use pyo3::PyErrArguments;
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyTimeoutError};
-use pyo3::import_exception;
 use pyo3::prelude::*;
 
 use crate::error::{Error, FailedCall};
 use crate::log;
 
-import_exception!(npuasync._errors, ModelError);
-import_exception!(npuasync._errors, UnsupportedError);
-import_exception!(npuasync._errors, InputError);
-import_exception!(npuasync._errors, DeviceError);
-import_exception!(npuasync._errors, DeviceLostError);
-import_exception!(npuasync._errors, OverloadedError);
-import_exception!(npuasync._errors, ClosedError);
-import_exception!(npuasync._loops.cancelled, FutureCancelled);
+const OURS: &str = "npuasync._errors";
+
+/// Looks its class up each time: a static would have to be filled on import, asyncio's too.
+pub fn exception(module: &str, class: &str, arguments: impl PyErrArguments + 'static) -> PyErr {
+    Python::attach(|py| {
+        let class = py.import(module)?.getattr(class)?.cast_into()?;
+        Ok(PyErr::from_type(class, arguments))
+    })
+    .unwrap_or_else(identity)
+}
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         let text = error.to_string();
         match error {
-            Error::Model(_) => ModelError::new_err(text),
-            Error::Unsupported(_) => UnsupportedError::new_err(text),
-            Error::Input(_) => InputError::new_err(text),
-            Error::Overloaded { .. } => OverloadedError::new_err(text),
-            Error::Closed(_) => ClosedError::new_err(text),
+            Error::Model(_) => exception(OURS, "ModelError", text),
+            Error::Unsupported(_) => exception(OURS, "UnsupportedError", text),
+            Error::Input(_) => exception(OURS, "InputError", text),
+            Error::Overloaded { .. } => exception(OURS, "OverloadedError", text),
+            Error::Closed(_) => exception(OURS, "ClosedError", text),
             Error::OutOfMemory { .. } => PyMemoryError::new_err(text),
             Error::Timeout => PyTimeoutError::new_err(text),
-            Error::Cancelled => FutureCancelled::new_err(text),
+            Error::Cancelled => exception("npuasync._loops.cancelled", "FutureCancelled", text),
             // `OSError` picks its subclass by the code, which on Windows is the fourth argument.
             Error::File { path, os_code, message } => {
                 let reason = message.split(" (os error").next().unwrap_or_default().to_owned();
@@ -37,11 +41,11 @@ impl From<Error> for PyErr {
                 let call = fault.call.map(|FailedCall { name, .. }| name);
                 let (code, code_name) = fault.call.map(|call| (call.code, call.code_name)).unzip();
                 let arguments = (text, fault.backend, call, code, code_name, fault.log);
-                if fault.lost {
-                    DeviceLostError::new_err(arguments)
-                } else {
-                    DeviceError::new_err(arguments)
-                }
+                exception(
+                    OURS,
+                    if fault.lost { "DeviceLostError" } else { "DeviceError" },
+                    arguments,
+                )
             }
         }
     }

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
 
 use super::buffer::Buffer;
+use super::statics;
 use crate::error::Error;
 use crate::plan::Signature;
 use crate::scheduler::{Claim, Input, Inputs};
@@ -186,7 +186,6 @@ fn as_array<'py>(
     value: &Bound<'py, PyAny>,
     spec: &TensorSpec,
 ) -> PyResult<(Bound<'py, PyUntypedArray>, DType)> {
-    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let known = |value: &Bound<'py, PyAny>| {
         let array = value.cast_exact::<PyUntypedArray>().ok()?;
         let descriptor = array.dtype();
@@ -199,7 +198,7 @@ fn as_array<'py>(
     if let Some(found) = known(value) {
         return Ok(found);
     }
-    let as_array = AS_ARRAY.import(value.py(), "npuasync._arrays", "as_array")?;
+    let as_array = statics::as_array(value.py())?;
     let array = as_array.call1((value, &spec.name, spec.dtype.name()))?;
     match known(&array) {
         Some(found) => Ok(found),

@@ -10,6 +10,7 @@ mod outputs;
 mod port;
 mod reports;
 mod session;
+mod statics;
 mod waiter;
 
 #[pyo3::pymodule(name = "_core", gil_used = true)]
@@ -44,6 +45,7 @@ mod extension {
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        super::statics::fill(module.py())?;
         super::exit::register();
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         fork::register();

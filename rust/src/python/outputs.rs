@@ -24,7 +24,7 @@ pub struct Outputs {
 
 /// The `base` of an array that lies in a tensor.
 #[pyclass(frozen, module = "npuasync._core")]
-struct OutputMemory {
+pub struct OutputMemory {
     _tensor: Tensor,
 }
 

@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use pyo3::{PyTraverseError, PyVisit, intern};
+use pyo3::{PyTraverseError, PyVisit};
 use slab::Slab;
 
 use super::call::Call;
+use super::statics::names;
 use super::waiter::Waiter;
 use crate::scheduler::{BRIEF, Backoff, Mailbox, WORTH_A_WORKER, in_burst};
 
@@ -141,13 +142,13 @@ impl Port {
 
     fn schedule_poll(slf: &Bound<Self>, delay: f64) -> PyResult<()> {
         let py = slf.py();
-        let (event_loop, poll) = (Self::event_loop(slf), slf.getattr(intern!(py, "poll"))?);
+        let (event_loop, poll) = (Self::event_loop(slf), slf.getattr(&names(py).poll)?);
         let handle = match delay {
-            0.0 => event_loop.call_method1(intern!(py, "call_soon"), (poll,))?,
-            _ => event_loop.call_method1(intern!(py, "call_later"), (delay, poll))?,
+            0.0 => event_loop.call_method1(&names(py).call_soon, (poll,))?,
+            _ => event_loop.call_method1(&names(py).call_later, (delay, poll))?,
         };
         let replaced = slf.borrow_mut().follow_up.replace(handle.unbind());
-        replaced.map_or(Ok(()), |handle| handle.call_method0(py, intern!(py, "cancel")).map(drop))
+        replaced.map_or(Ok(()), |handle| handle.call_method0(py, &names(py).cancel).map(drop))
     }
 
     fn event_loop<'py>(slf: &Bound<'py, Self>) -> Bound<'py, PyAny> {
@@ -230,7 +231,7 @@ impl Port {
         let py = slf.py();
         let reader = slf.borrow().reader.clone_ref(py);
         // With nothing to read after all, there is still no harm in looking.
-        reader.call_method1(py, intern!(py, "recv"), (64,)).ok();
+        reader.call_method1(py, &names(py).recv, (64,)).ok();
         slf.borrow_mut().batching = false;
         Self::schedule_poll(slf, 0.0).inspect_err(|_| slf.borrow().mailbox.ring_at(0))
     }

@@ -12,7 +12,7 @@ use pyo3::types::{PyDict, PyString};
 
 use super::call::{Call, Work};
 use super::outputs::Outputs;
-use super::{inputs, reports};
+use super::{inputs, reports, statics};
 use crate::backends;
 use crate::error::Error;
 use crate::plan::{self, Cache, CacheEntry, Libraries, Signature, sample};
@@ -20,7 +20,7 @@ use crate::scheduler::{Lane, Operands, Overflow, Terms, background};
 use crate::tensor::{Dim, Shape, TensorSpec};
 
 #[pyfunction]
-pub fn discover(libraries: Libraries) -> Call {
+pub fn discover(#[pyo3(from_py_with = statics::extract)] libraries: Libraries) -> Call {
     Call::new(Work::Discover(background::start(move || Ok(plan::discover(&libraries)))))
 }
 

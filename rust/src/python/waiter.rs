@@ -4,12 +4,13 @@
 //! a cost above a small model's run, and would pass a cancellation on only in that later turn.
 
 use pyo3::exceptions::PyStopIteration;
-use pyo3::exceptions::asyncio::CancelledError;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
-use pyo3::{PyTraverseError, PyVisit, intern};
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::call::Call;
+use super::errors::exception;
+use super::statics::names;
 
 #[pyclass(module = "npuasync._core")]
 pub struct Waiter {
@@ -42,7 +43,7 @@ impl Waiter {
         waiter.stage = Stage::Resumed;
         let Some((wake_up, context)) = waiter.wake_up.take() else { return Ok(()) };
         drop(waiter);
-        context.call_method1(slf.py(), intern!(slf.py(), "run"), (wake_up, slf)).map(drop)
+        context.call_method1(slf.py(), &names(slf.py()).run, (wake_up, slf)).map(drop)
     }
 
     fn wake_soon(slf: &Bound<Self>) -> PyResult<()> {
@@ -117,9 +118,9 @@ impl Waiter {
         let (py, waiter) = (slf.py(), slf.borrow());
         match &waiter.stage {
             Stage::Cancelled { message: Some(message) } => {
-                Err(CancelledError::new_err((message.clone_ref(py),)))
+                Err(exception("asyncio", "CancelledError", (message.clone_ref(py),)))
             }
-            Stage::Cancelled { message: None } => Err(CancelledError::new_err(())),
+            Stage::Cancelled { message: None } => Err(exception("asyncio", "CancelledError", ())),
             _ => {
                 // Not borrowed while log handlers run.
                 let call = waiter.call.clone_ref(py);
