@@ -42,6 +42,31 @@ def test_it_ends_with_its_status_and_no_noise(
         assert collections.Counter(pool.map(run, range(runs))) == {ENDINGS[way]: runs}
 
 
+@pytest.mark.parametrize("caller", ["asyncio.run(session.run(Slow()))", "asyncio.run(resumed())"])
+def test_a_daemon_thread_in_code_that_the_core_called_does_not_crash_the_exit(models, caller):
+    script = """
+        import asyncio, sys, threading, time, npuasync
+        session, is_inside = npuasync.compile_sync(sys.argv[1]), threading.Event()
+        class Slow:
+            def __array__(self, *arguments, **options):
+                is_inside.set()
+                while True:
+                    time.sleep(0.001)
+        async def resumed():
+            await session.run([[1] * 4])
+            Slow().__array__()
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+        sys.modules["lingering"] = Lingering()
+        threading.Thread(target=lambda: eval(sys.argv[2]), daemon=True).start()
+        is_inside.wait()
+        sys.exit(7)
+    """
+    done = python(script, models[0], caller)
+    assert (done.returncode, done.stderr) == (7, "")
+
+
 def test_a_compile_that_outlasts_the_wait_does_not_crash_the_exit(shim, tmp_path):
     """The emulator is at work when the process leaves."""
     (tmp_path / "model").write_bytes(large_models.tflite_chain(20_000))

@@ -9,6 +9,7 @@ use pyo3::sync::MutexExt;
 
 use super::draft::Draft;
 use super::errors::forward_logs;
+use super::exit::prepare_to_call_python;
 use super::outputs::Outputs;
 use super::reports;
 use super::session::{Session, deadline_in};
@@ -145,6 +146,7 @@ impl Call {
 
     /// The outcome of work that is done.
     pub fn result(&self, py: Python) -> PyResult<Py<PyAny>> {
+        prepare_to_call_python();
         forward_logs(py)?;
         if let Work::Run(_, outputs) = &self.work {
             outputs.forward_warnings(py)?;
