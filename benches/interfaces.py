@@ -27,6 +27,8 @@ from support.onnx_models import encoded, node, value
 ROUNDS, SECONDS = 5, 0.2
 # An engine's threads spin on after a run, and would slow the next contender.
 REST = 0.06
+# With fewer, the time is that of filling the window with fresh memory.
+FEWEST_MAPPED = 32
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,15 @@ def mapped(run, inputs):
     """`run` takes a source of requests, and yields their results."""
 
     async def consume():
-        end, count = time.perf_counter() + SECONDS, 0
-        async for _ in run(iter(lambda: time.perf_counter() < end and inputs, False)):
+        start, count = time.perf_counter(), 0
+
+        def source():
+            while count < FEWEST_MAPPED or time.perf_counter() < start + SECONDS:
+                yield inputs
+
+        async for _ in run(source()):
             count += 1
-        return (time.perf_counter() - end + SECONDS) / count * 1e6
+        return (time.perf_counter() - start) / count * 1e6
 
     return asyncio.run(consume())
 
