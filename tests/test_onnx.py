@@ -152,6 +152,28 @@ def test_answers_do_not_depend_on_how_the_cores_are_shared():
                 assert_same(future.result(), expected)
 
 
+@pytest.mark.parametrize("zero_points", [("z0", "z1"), ("z0", "z0"), ("", "")], ids=str)
+@pytest.mark.parametrize("scale", [np.float32(1), np.ones(8, "f")], ids=["one", "each"])
+def test_int8_sums_do_not_saturate(zero_points, scale):
+    """They would on x86-64 without VNNI."""
+    weights = {"one": np.float32(1), "step": np.float32(2048), "s": scale, "mid": np.uint8(128)}
+    nodes, weights["low"] = [node("DequantizeLinear", ["x", "one", "low"], ["real"])], np.uint8(0)
+    for i, zero in enumerate(zero_points):
+        weights[f"w{i}"] = np.full((8, 8), 127 - i, "b")
+        weights |= {zero: np.zeros(scale.shape, "b")} if zero else {}
+        nodes += [
+            node("DequantizeLinear", [f"w{i}", "s", zero], [f"real{i}"], axis=1),
+            node("MatMul", ["real", f"real{i}"], [f"sum{i}"]),
+            node("QuantizeLinear", [f"sum{i}", "step", "mid"], [f"y{i}"]),
+        ]
+    outputs = [value(f"y{i}", [1, 8], "uint8") for i in range(2)]
+    model = encoded(nodes, [value("x", [1, 8], "uint8")], outputs, weights)
+    with npuasync.compile_sync(model, device="cpu") as session:
+        answers = session.run_sync(np.full((1, 8), 250, "B"))
+    for i in range(2):
+        assert answers[f"y{i}"].tolist() == [[128 + round(8 * 250 * (127 - i) / 2048)] * 8]
+
+
 def test_telemetry_is_off_before_the_engine_is_opened(monkeypatch):
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p

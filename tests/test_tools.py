@@ -110,7 +110,9 @@ def test_a_command_that_is_kept_waiting_shows_what_it_does(cli):
     os.mkfifo("x.npy")
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "npuasync", "run", "mlp.onnx", "--input", "x.npy"]
-    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as running:
+    # A job in the background inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", "TERM=xterm", *command]
+    with subprocess.Popen(command, stderr=theirs) as running:
         os.close(theirs)
         shown = b""
         while b"running mlp.onnx" not in shown:

@@ -16,6 +16,8 @@ ort.set_default_logger_severity(3)
 def onnx_session(model, threads=1):
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    # Without VNNI, int8 sums would saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

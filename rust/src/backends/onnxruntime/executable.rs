@@ -8,7 +8,7 @@ use ort_sys::{OrtErrorCode, OrtValue};
 use smallvec::SmallVec;
 
 use super::handles::{Owned, Session, Side, call};
-use super::{Engine, Weights};
+use super::{Engine, Weights, int8};
 use crate::backends::{Executable, Load};
 use crate::error::{Error, Result};
 use crate::process::generation;
@@ -65,7 +65,8 @@ impl Onnx {
     ) -> Result<Self> {
         // A forked child has the pool's queues, perhaps locked, and none of its threads.
         let threads = threads.or((engine.generation != generation()).then_some(1));
-        let session = Session::create(engine, source, weights, threads).map_err(|error| {
+        let create = |setting| Session::create(engine, source, weights, threads, setting);
+        let session = int8::exactly(source, create).map_err(|error| {
             let text = format!("ONNX Runtime cannot load the model: {error}");
             match error {
                 Error::OutOfMemory { .. } | Error::File { .. } => error,

@@ -1,6 +1,6 @@
 //! Owning types for ONNX Runtime's handles.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
 use std::ptr::{NonNull, null, null_mut};
 
@@ -110,12 +110,16 @@ impl Session {
         source: Source,
         weights: &Weights,
         threads: Option<usize>,
+        setting: Option<&CStr>,
     ) -> Result<Self> {
         let (api, env) = (engine.api, engine.env.raw());
         let _no_fork = Section::enter();
         let options = Self::options(engine, threads, weights)?;
         // SAFETY: the handles are live, and the path and bytes outlive the calls that read them.
         unsafe {
+            if let Some(key) = setting {
+                call!(api, AddSessionConfigEntry(options.raw(), key.as_ptr(), c"1".as_ptr()))?;
+            }
             let handle = weights.detach(|| match source {
                 Source::File(path) => {
                     call!(api, CreateSession(env, os_string(path).as_ptr(), options.raw()) => ReleaseSession)

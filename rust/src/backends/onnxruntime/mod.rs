@@ -3,6 +3,7 @@
 mod executable;
 mod fold;
 mod handles;
+mod int8;
 mod pool;
 mod translated;
 mod weights;

@@ -95,8 +95,9 @@ impl Engine {
 
     fn hold_a_thread(&'static self) -> Result<()> {
         static NOTHING: [u32; 1] = [0];
-        let create =
-            || Session::create(self, Source::Bytes(&identity_model()), &Weights::default(), None);
+        let create = || {
+            Session::create(self, Source::Bytes(&identity_model()), &Weights::default(), None, None)
+        };
         let decoy = self.gate.decoy.get_or_init(create).as_ref().map_err(Clone::clone)?;
         IS_CALLER.set(true);
         // SAFETY: the input is static, and `wait_at_gate` frees the `Hold` once it is unused.

@@ -21,6 +21,8 @@ pub struct Outline {
     pub labels: Vec<Label>,
     /// The files that hold its weights, as it names them.
     pub external_files: BTreeSet<String>,
+    /// Whether any `DequantizeLinear` does.
+    pub omits_a_zero_point: bool,
 }
 
 /// The messages of `onnx.proto`.
@@ -98,7 +100,8 @@ impl<R: Read + Seek> Skimmer<R> {
                 "the ONNX model nests over {MAX_NESTING} graphs deep"
             )));
         }
-        let keeps_texts = kind == Kind::Entry || (kind == Kind::Node && depth == 1);
+        let keeps_texts = matches!(kind, Kind::Entry | Kind::Node);
+        let mut operands = 0;
         let (mut texts, mut files, mut is_external) = (<[_; 5]>::default(), Vec::new(), false);
         while left > 0 {
             let key = self.varint(&mut left)?;
@@ -116,6 +119,7 @@ impl<R: Read + Seek> Skimmer<R> {
             left = left.checked_sub(len).ok_or_else(|| damaged("a field runs past its end"))?;
             let child = kind.child(tag);
             self.objects += usize::from(child.is_some());
+            operands += usize::from((kind, tag) == (Kind::Node, 1) && len > 0);
             match child {
                 _ if self.objects > MAX_OBJECTS => {
                     let what = "nodes, operands, attributes and dimensions";
@@ -143,7 +147,9 @@ impl<R: Read + Seek> Skimmer<R> {
         }
         self.outline.external_files.extend(files.into_iter().filter(|_| is_external));
         let [_, first, second, name, op] = texts;
-        if kind == Kind::Node && keeps_texts {
+        self.outline.omits_a_zero_point |=
+            operands < 3 && op.as_deref() == Some("DequantizeLinear");
+        if kind == Kind::Node && depth == 1 {
             let (name, op_type) = (name.unwrap_or_default().into(), op.unwrap_or_default());
             let output = second.into_iter().collect();
             self.outline.labels.push(label(&proto::Node {
@@ -154,7 +160,7 @@ impl<R: Read + Seek> Skimmer<R> {
             }));
             return Ok(None);
         }
-        Ok(second.filter(|_| first.is_some_and(|key| key == "location")))
+        Ok(second.filter(|_| kind == Kind::Entry && first.is_some_and(|key| key == "location")))
     }
 
     fn text(&mut self, len: u64) -> Result<String> {
