@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 import npuasync
 from npuasync import Qnn, UnsupportedError
@@ -292,6 +292,26 @@ def test_weights_that_are_listed_as_inputs_fold_and_a_product_keeps_its_nodes():
     model = onnx_models.model(nodes, inputs, [onnx_models.value("y", None)], weights)
     with on_qnn(model) as session:
         assert [node.op for node in session.placement[0].nodes] == ["MatMul", "Add"]
+
+
+def test_large_weights_fold_where_they_can_and_reach_each_part_that_reads_them(npu):
+    d = Draw(0)
+    ids = d.input(np.int64([[3, 511, 0, 77]]))
+    words, places, tied, exact = (d.name_of(d.floats((512, 256)) / 16) for _ in range(4))
+    positions = d.Range(np.int64(0), d.Gather(d.Shape(ids), np.int64(1)), np.int64(1))
+    embedded = d.Gather(words, ids), d.Gather(places, positions), d.Gather(tied, ids)
+    scores = d.MatMul(d.Add(d.Add(*embedded[:2]), embedded[2]), d.Transpose(tied))
+    doubles = d.name_of(d.weights[exact].astype("d"))
+    on_the_cpu = d.MatMul(d.Cast(scores, to=TensorProto.DOUBLE), doubles)
+    model = d.model([d.MatMul(scores, exact), on_the_cpu])
+    with pytest.warns(npuasync.FallbackWarning):
+        session = on_npu(model, npu, fallback=True)
+    with session:
+        assert [spec.name for spec in session.inputs] == [ids]
+        assert_like_onnx_runtime(session, model, d.inputs)
+    [(_, *on_the_device), rest] = layout(session)
+    assert sorted(on_the_device) == ["Add", "Add", "Gather", "Gather", "MatMul", "MatMul"]
+    assert rest == ("cpu", "Cast", "MatMul")
 
 
 def test_a_split_model_has_two_requests_at_work_and_a_whole_one_has_one(driver):

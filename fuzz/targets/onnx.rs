@@ -12,9 +12,11 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| drop(read(data)));
 
 fn read(data: &[u8]) -> Result<()> {
     Outline::read(Cursor::new(data), data.len() as u64)?;
-    let model = Model::parse(Bytes::copy_from_slice(data))?;
+    let mut model = Model::parse(Bytes::copy_from_slice(data))?;
     let inputs: Vec<_> =
         model.input_names()?.into_iter().filter_map(|name| model.declared(name)).collect();
+    let bulk = model.take_bulk()?;
+    model.restore_bulk(bulk);
     Model::parse(model.pinned(&inputs).into()).expect("it reads what it wrote");
     for stage in model.stages()? {
         if let Stage::Cpu(nodes) = stage {

@@ -44,11 +44,13 @@ pub fn constant(value: &Value, op: &Op, arithmetic: Arithmetic) -> Refusable<Val
     if value.dtype.is_float() && !arithmetic.is_half {
         return Ok(Value { data: Some(data.clone()), ..held });
     }
-    let is_large = |bytes: &[u8; 4]| f64::from(f32::from_ne_bytes(*bytes)).abs() > LARGEST_HALF;
+    let is_large = |bytes: &[u8; 4]| f32::from_ne_bytes(*bytes).abs() > LARGEST_HALF as f32;
+    // Counting is vectorized, and `any` is not.
+    let has_large = || data.as_chunks().0.iter().filter(|it| is_large(it)).count() > 0;
     let is_lost = |x: f64| x != 0.0 && x.abs() < SMALLEST_FLOAT;
     if let Some(factor) = value.scalar().filter(|&x| *op == Op::Binary(Binary::Mul) && is_lost(x)) {
         return Err(format!("its factor {factor:e} would be zero in float16"));
-    } else if value.dtype == DType::F32 && !data.as_chunks().0.iter().any(is_large) {
+    } else if value.dtype == DType::F32 && !has_large() {
         return Ok(Value { data: Some(data.clone()), ..held });
     }
     let numbers = value.reals().unwrap_or_default();

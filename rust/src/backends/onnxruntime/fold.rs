@@ -60,18 +60,21 @@ impl Drop for Allocated {
 
 impl Engine {
     /// The model at these inputs, with its constants folded and a type for every value.
-    pub fn fold(&self, model: &Model, inputs: &[TensorSpec]) -> Result<Model> {
+    pub fn fold(&self, mut model: Model, inputs: &[TensorSpec]) -> Result<Model> {
+        let bulk = model.take_bulk()?;
+        let inputs: Vec<TensorSpec> = inputs.iter().chain(bulk.stand_ins()).cloned().collect();
         let pass = |model: &Model, level| {
-            Model::parse(self.rewrite(&model.pinned(inputs), &Weights::default(), level)?)
+            Model::parse(self.rewrite(&model.pinned(&inputs), &Weights::default(), level)?)
         };
-        let mut folded = pass(model, BASIC)?;
-        let mut is_open = folded.has_new_values(model);
+        let mut folded = pass(&model, BASIC)?;
+        let mut is_open = folded.has_new_values(&model);
         for left in (0..MOST_PASSES - 1).rev() {
             if is_open {
                 let next = pass(&folded, if left == 0 { NO_OPTIMIZATION } else { BASIC })?;
                 (is_open, folded) = (next.has_new_values(&folded), next);
             }
         }
+        folded.restore_bulk(bulk);
         Ok(folded)
     }
 

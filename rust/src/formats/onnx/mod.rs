@@ -1,5 +1,6 @@
 //! ONNX models: read into the graph, and cut into parts for the CPU.
 
+mod bulk;
 mod constants;
 mod pin;
 mod proto;

@@ -83,6 +83,10 @@ pub struct Attribute {
 /// A tensor without its elements.
 #[derive(Clone, Message)]
 pub struct Tensor {
+    #[prost(int64, repeated, tag = "1")]
+    pub dims: Vec<i64>,
+    #[prost(int32, tag = "2")]
+    pub data_type: i32,
     #[prost(string, tag = "8")]
     pub name: String,
 }

@@ -204,7 +204,7 @@ impl Portable {
         self.check_len("compiled for an NPU")?;
         let (bytes, pinned) = (self.bytes()?, sample::pinned(inputs, shapes));
         if self.format == Format::Onnx {
-            let folded = self.onnxruntime()?.fold(&onnx::Model::parse(bytes)?, &pinned)?;
+            let folded = self.onnxruntime()?.fold(onnx::Model::parse(bytes)?, &pinned)?;
             return Ok(Reading {
                 program: folded.program(is_half)?,
                 source: Source::Onnx(folded.into()),
