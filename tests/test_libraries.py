@@ -9,6 +9,9 @@ import npuasync
 from npuasync._devices import survey
 from npuasync._libraries import Host, prepare_libraries
 
+from support import onnx_models
+from support.checks import on_npu
+
 
 @pytest.fixture
 def host(monkeypatch, tmp_path):
@@ -93,6 +96,14 @@ def test_the_working_directory_is_never_searched(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", ".", str(tmp_path)])
     assert prepare_libraries().litert.path is None
+
+
+def test_the_working_directory_may_have_been_deleted(device, tmp_path, monkeypatch):
+    (release := tmp_path / "release").mkdir()
+    monkeypatch.chdir(release)
+    release.rmdir()
+    with on_npu(onnx_models.mlp(rows=1), device) as session:
+        assert session.device.startswith(device)
 
 
 @pytest.mark.parametrize(

@@ -205,16 +205,20 @@ def _search(patterns: Sequence[str], folders: Sequence[Path], advice: str) -> Lo
 
 def _wheel_folders(package: str) -> list[Path]:
     """Where the package is installed, or else where it would be."""
-    home, working_directory = Path(__file__).parents[1], os.path.realpath(os.curdir)
-    roots = [Path(entry) for entry in sys.path if isinstance(entry, str)]
-    # An application may have all its packages, and so npuasync, in its working directory.
-    roots = [
-        root
-        for root in roots
-        if root.is_absolute() and (root == home or os.path.realpath(root) != working_directory)
-    ]
-    installed = [root / package for root in roots if os.path.isdir(root / package)]  # noqa: PTH112
-    return installed or [root / package for root in roots if root.name.endswith("-packages")]
+    # As text, since this runs on the loop and `Path` is several times slower.
+    entries = [it for it in sys.path if isinstance(it, str) and os.path.isabs(it)]  # noqa: PTH117
+    installed = [it for it in entries if os.path.isdir(f"{it}/{package}")]  # noqa: PTH112
+    usual = (it for it in entries if Path(it).name.endswith("-packages"))
+    roots = list(filter(_may_search, installed)) or filter(_may_search, usual)
+    return [Path(root, package) for root in roots]
+
+
+def _may_search(root: str) -> bool:
+    """An application may have all its packages, and so npuasync, in its working directory."""
+    try:
+        return not os.path.samefile(root, os.curdir) or Path(root) == Path(__file__).parents[1]  # noqa: PTH121
+    except OSError:
+        return True
 
 
 def _loader_folders(host: Host) -> list[Path]:
