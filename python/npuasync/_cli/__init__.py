@@ -5,6 +5,7 @@ import atexit
 import gc
 import importlib
 import re
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +22,8 @@ _Group: TypeAlias = Callable[[Parser], object]
 def main(arguments: Sequence[str] | None = None) -> int:
     # The interpreter's last collections would take longer than loading a small model.
     atexit.register(gc.freeze)
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser(arguments).parse_args(arguments)
     try:
         with warnings.catch_warnings(action="default", category=npuasync.FallbackWarning):
             warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
@@ -35,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="npuasync", description=npuasync.__doc__)
     parser.add_argument("--version", action="version", version=npuasync.__version__)
     parsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -43,7 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     def add(command: str, summary: str, groups: list[_Group]) -> None:
         added = parsers.add_parser(command, help=summary, description=summary)
         added.set_defaults(command=command)
-        for group in groups:
+        # The flags of all commands take longer to add than a small model takes to load.
+        for group in groups if command in arguments else ():
             group(added)
 
     auto, qnn, model = _device("auto"), _device("qnn"), [_json, _model]

@@ -30,17 +30,17 @@ def run(options: argparse.Namespace) -> None:
         seconds = time.perf_counter() - started
     if options.output:
         save_outputs(options.output, outputs)
-    report: dict[str, Any] = {
-        "device": session.device,
-        "seconds": seconds,
-        **placement_report(session.placement),
-        "inputs": [
-            _describe(name, array) | {"generated": name not in given}
-            for name, array in inputs.items()
-        ],
-        "outputs": [_describe(name, array) for name, array in outputs.items()],
-    }
     if options.json:
+        report = {
+            "device": session.device,
+            "seconds": seconds,
+            **placement_report(session.placement),
+            "inputs": [
+                _describe(name, array) | {"generated": name not in given}
+                for name, array in inputs.items()
+            ],
+            "outputs": [_describe(name, array) for name, array in outputs.items()],
+        }
         print_json(report)
         return
     say(f"{model.name} ran on {session.device} in {seconds * 1000:.2f} ms")
