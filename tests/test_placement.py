@@ -314,6 +314,15 @@ def test_large_weights_fold_where_they_can_and_reach_each_part_that_reads_them(n
     assert rest == ("cpu", "Cast", "MatMul")
 
 
+def test_a_batch_normalization_folds_into_a_large_product():
+    d = Draw(0)
+    product = d.MatMul(d.x((4, 512)), d.floats((512, 512)) / 16)
+    model = d.model(d.BatchNormalization(product, *np.abs(d.floats((4, 512))) + 1))
+    with on_qnn(model) as session:
+        assert_like_onnx_runtime(session, model, d.inputs)
+    assert layout(session) == [("qnn:htp", "Gemm")]
+
+
 def test_a_split_model_has_two_requests_at_work_and_a_whole_one_has_one(driver):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("it needs two cores")

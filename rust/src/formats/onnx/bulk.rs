@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::tensor::{Dim, TensorSpec};
 
 const FEWEST_BYTES: usize = 256 << 10;
-/// They have two operands. Unless both are constant, no rewrite needs the elements of either.
+/// They have two operands, and are folded only if both are constant.
 const PLAIN_READERS: [&str; 2] = ["Gather", "MatMul"];
 /// What they make is constant once shapes are fixed.
 const SHAPE_READERS: [&str; 2] = ["Shape", "Size"];
@@ -48,6 +48,10 @@ impl Model {
 
     /// The values that only `PLAIN_READERS` read, each with one that depends on a request's elements.
     fn plainly_read(&self) -> Result<HashSet<&str>> {
+        // It is folded into the weights of a product before it.
+        if self.nodes.iter().any(|node| node.op_type == "BatchNormalization") {
+            return Ok(HashSet::new());
+        }
         let mut varying: HashSet<&str> = self.input_names()?.into_iter().collect();
         let (mut plain, mut others) = (HashSet::new(), self.output_names().collect());
         for node in &self.nodes {
