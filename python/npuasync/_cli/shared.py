@@ -44,4 +44,6 @@ def completed(
     shapes = (variants[0] if variants else {}) | {name: it.shape for name, it in given.items()}
     if unknown := shapes.keys() - {spec.name for spec in session.inputs}:
         raise npuasync.InputError(f"--shape names {sorted(unknown)}, which are no inputs")
+    if len(given) == len(session.inputs):
+        return {spec.name: given[spec.name] for spec in session.inputs}
     return session._core.generate([shapes.get(spec.name) for spec in session.inputs]) | given
