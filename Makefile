@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python3.14
 VENV := .venv
 BIN := $(VENV)/bin
 
@@ -57,7 +57,7 @@ cross: $(BIN)/python
 	    -D warnings -A clippy::missing_const_for_thread_local
 
 # Each interpreter of PYTHONS installs a wheel, an sdist and the last commit.
-PYTHONS ?= python3.11 python3.14
+PYTHONS ?= $(PYTHON)
 installs: $(VENV)/build.installed
 	tests/installs.sh $(PYTHONS)
 
@@ -72,7 +72,6 @@ develop: $(VENV)/build.installed
 
 # A dependency group of pyproject.toml.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 

@@ -5,10 +5,10 @@ Only the number of a slot crosses the socket. A slot goes back once its run has 
 
 import asyncio
 import mmap
-import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -58,13 +58,14 @@ async def consume(memory: int, line: socket.socket) -> None:
 
 
 def main() -> None:
-    memory, (ours, theirs) = os.memfd_create("frames"), socket.socketpair()
-    os.ftruncate(memory, SLOTS * FRAME_BYTES)
-    shared = memory, theirs.fileno()
-    with subprocess.Popen([sys.executable, __file__, *map(str, shared)], pass_fds=shared), ours:
-        theirs.close()
-        ours.setblocking(False)
-        asyncio.run(consume(memory, ours))
+    ours, theirs = socket.socketpair()
+    with tempfile.TemporaryFile(dir="/dev/shm") as memory:
+        memory.truncate(SLOTS * FRAME_BYTES)
+        shared = memory.fileno(), theirs.fileno()
+        with subprocess.Popen([sys.executable, __file__, *map(str, shared)], pass_fds=shared), ours:
+            theirs.close()
+            ours.setblocking(False)
+            asyncio.run(consume(memory.fileno(), ours))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import gc
 import mmap
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import anyio
@@ -53,8 +54,8 @@ def assert_close(actual, expected):
 
 
 @pytest.fixture
-def memfd():
-    with os.fdopen(os.memfd_create("frames"), "r+b", buffering=0) as file:
+def frames():
+    with tempfile.TemporaryFile(buffering=0) as file:
         yield file
 
 
@@ -74,12 +75,12 @@ def test_the_cpu_copies_nothing(kind):
 
 
 @pytest.mark.parametrize("offset", [None, 0, 4096 + 64])
-def test_any_runtime_computes_from_buffers_into_buffers(npu, memfd, offset):
+def test_any_runtime_computes_from_buffers_into_buffers(npu, frames, offset):
     with on_npu(negation(), npu) as session:
         x, y = filled(session), session.buffer("y")
         if offset is not None:
-            memfd.write(bytes(offset) + X.tobytes())
-            x = Buffer.from_fd(memfd, X.shape, "f", offset=offset)
+            frames.write(bytes(offset) + X.tobytes())
+            x = Buffer.from_fd(frames, X.shape, "f", offset=offset)
         session.run_sync(x, out=y)
         assert_close(y.numpy(), -X)
         assert_close(session.run_sync(y, out=x)["y"], X)
@@ -206,30 +207,30 @@ def test_a_streams_state_stays_in_buffers(driver):
 
 @pytest.mark.parametrize("offset", [0, 4, 4096 + 64])
 @pytest.mark.parametrize("kind", ["onnx", "tflite"])
-def test_a_descriptor_is_read_on_the_cpu_up_to_its_last_byte(memfd, kind, offset):
-    memfd.write(bytes(offset) + X.tobytes())
+def test_a_descriptor_is_read_on_the_cpu_up_to_its_last_byte(frames, kind, offset):
+    frames.write(bytes(offset) + X.tobytes())
     with npuasync.compile_sync(negation(kind)) as session:
-        x = Buffer.from_fd(memfd, X.shape, "float32", offset=offset)
+        x = Buffer.from_fd(frames, X.shape, "float32", offset=offset)
         np.testing.assert_array_equal(session.run_sync(x, out=session.buffer("y"))["y"], -X)
         assert session.stats().bytes_copied == (X.nbytes if (kind, offset) == ("tflite", 4) else 0)
 
 
 @pytest.mark.parametrize("offset", [0, 4096 + 64])
-def test_a_driver_reads_and_writes_another_owners_descriptor(driver, memfd, offset):
-    memfd.write(bytes(offset) + X.tobytes() * 2)
-    x, y = (Buffer.from_fd(memfd, X.shape, "f", offset=offset + X.nbytes * i) for i in (0, 1))
+def test_a_driver_reads_and_writes_another_owners_descriptor(driver, frames, offset):
+    frames.write(bytes(offset) + X.tobytes() * 2)
+    x, y = (Buffer.from_fd(frames, X.shape, "f", offset=offset + X.nbytes * i) for i in (0, 1))
     with on_npu(negation(), driver.backend) as session, x, y:
         session.run_sync(x, out=y)
         # NNRt maps only from the start of a file.
         copies = (1 + bool(offset)) * (driver.backend == "nnrt")
         assert session.stats().bytes_copied == copies * X.nbytes
-        assert (driver["input.0"] == os.fstat(memfd.fileno()).st_ino) == (copies < 2)
-    assert_close(np.frombuffer(os.pread(memfd.fileno(), X.nbytes, offset + X.nbytes), "f"), -X[0])
+        assert (driver["input.0"] == os.fstat(frames.fileno()).st_ino) == (copies < 2)
+    assert_close(np.frombuffer(os.pread(frames.fileno(), X.nbytes, offset + X.nbytes), "f"), -X[0])
 
 
-def test_a_driver_that_takes_only_its_own_memory_gets_a_copy(nnrt_sim, memfd):
-    memfd.write(X.tobytes())
-    with on_npu(negation(), "nnrt") as session, Buffer.from_fd(memfd, X.shape, "f") as x:
+def test_a_driver_that_takes_only_its_own_memory_gets_a_copy(nnrt_sim, frames):
+    frames.write(X.tobytes())
+    with on_npu(negation(), "nnrt") as session, Buffer.from_fd(frames, X.shape, "f") as x:
         nnrt_sim["own_memory"], runs = 1, nnrt_sim["calls.Executor_RunSync"]
         for _ in range(3):
             assert_close(session.run_sync(x)["y"], -X)
@@ -266,16 +267,16 @@ def test_a_read_only_descriptor_is_only_read(driver, tmp_path):
         ({"fd": 987}, npuasync.InputError, "not open"),
     ],
 )
-def test_a_bad_descriptor(memfd, change, kind, message):
-    memfd.truncate(64)
+def test_a_bad_descriptor(frames, change, kind, message):
+    frames.truncate(64)
     with pytest.raises(kind, match=message):
-        Buffer.from_fd(**{"fd": memfd, "shape": (1,), "dtype": "float32"} | change)
+        Buffer.from_fd(**{"fd": frames, "shape": (1,), "dtype": "float32"} | change)
 
 
-def test_a_file_that_was_cut_short_is_refused(memfd):
-    memfd.write(X.tobytes())
-    with npuasync.compile_sync(negation()) as session, Buffer.from_fd(memfd, X.shape, "f") as x:
-        memfd.truncate(8)
+def test_a_file_that_was_cut_short_is_refused(frames):
+    frames.write(X.tobytes())
+    with npuasync.compile_sync(negation()) as session, Buffer.from_fd(frames, X.shape, "f") as x:
+        frames.truncate(8)
         with pytest.raises(npuasync.InputError, match="cut to 8 bytes"):
             session.run_sync(x)
         own = session.buffer("x")

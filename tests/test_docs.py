@@ -1,8 +1,10 @@
 """The examples run as they are written, and the stubs match the extension."""
 
+import inspect
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -95,6 +97,17 @@ def test_the_manual_names_everything_public():
         *npuasync.__all__,
     ]
     assert [name for name in members if name[0] != "_" and name not in manual] == []
+
+
+def test_every_public_annotation_can_be_evaluated():
+    """`inspect.signature` does so, and a class's own names hide those of its module."""
+    public = [getattr(npuasync, name) for name in npuasync.__all__]
+    members = [member for it in public if isinstance(it, type) for member in vars(it).values()]
+    members = [getattr(member, "fget", member) for member in members]
+    functions = [it for it in public + members if inspect.isfunction(it)]
+    written = [it for it in functions if it.__code__.co_filename.startswith(npuasync.__path__[0])]
+    assert npuasync.Session.run in written
+    assert {it.__name__ for it in written if not typing.get_type_hints(it)} <= {"__annotate__"}
 
 
 def test_the_operator_table_is_current(emulator, sim, nnrt_sim):

@@ -31,7 +31,7 @@ def test_only_the_requests_of_the_block_are_recorded(mlp):
     mlp.run_sync(X)
     for kind in ("queue", "run", "execute"):
         assert [span.requests for span in of_kind(profile, kind)] == [(2,), (3,), (4,)]
-    assert all(map(holds, of_kind(profile, "run"), of_kind(profile, "execute")))
+    assert all(map(holds, of_kind(profile, "run"), of_kind(profile, "execute"), strict=True))
 
 
 def test_a_batch_names_its_requests_and_its_copies(shim):

@@ -211,7 +211,7 @@ def test_a_string_output_is_refused():
 
 def test_a_library_of_an_untested_abi_is_not_called(shim_library, monkeypatch):
     monkeypatch.setenv("NPUASYNC_LITERT_LIBRARY", str(shim_library))
-    with pytest.raises(npuasync.DeviceError, match=r"untested; install ai-edge-litert 2\.4\.1"):
+    with pytest.raises(npuasync.DeviceError, match=r"untested; install ai-edge-litert 2\.5\.1"):
         npuasync.compile_sync(tflite_models.dense().encode())
 
 

@@ -12,7 +12,7 @@ jobs:
   cross:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: >-
           rustup target add aarch64-linux-android aarch64-pc-windows-msvc
           aarch64-unknown-linux-gnu aarch64-unknown-linux-ohos
@@ -28,9 +28,9 @@ jobs:
           - { os: windows-11-arm, target: aarch64-pc-windows-msvc, manylinux: "off" }
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with: { python-version: "3.13" }
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with: { python-version-file: .python-version }
       - uses: PyO3/maturin-action@v1
         with:
           target: ${{ matrix.target }}
@@ -39,25 +39,25 @@ jobs:
       - name: Import it
         shell: bash
         run: pip install numpy && pip install --no-deps dist/*.whl && python -c "import npuasync"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with: { name: "${{ matrix.target }}", path: dist }
 
   android:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: rustup target add aarch64-linux-android
-      - run: pipx run "cibuildwheel>=3.1" --only cp313-android_arm64_v8a --output-dir dist
-      - uses: actions/upload-artifact@v4
+      - run: pipx run "cibuildwheel>=4.4" --only cp314-android_arm64_v8a --output-dir dist
+      - uses: actions/upload-artifact@v7
         with: { name: aarch64-linux-android, path: dist }
 
   sdist:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: PyO3/maturin-action@v1
         with: { command: sdist, args: --out dist }
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with: { name: sdist, path: dist }
 
   draft:
@@ -67,7 +67,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with: { path: dist, merge-multiple: true }
       - run: gh release create "$GITHUB_REF_NAME" dist/* --draft --repo "$GITHUB_REPOSITORY"
         env:

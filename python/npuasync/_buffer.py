@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, final
+from typing import TYPE_CHECKING, Any, Protocol, Self, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -85,10 +85,10 @@ class Buffer(_core.Buffer):
         return f"<npuasync.Buffer {self._dtype} {self._shape}>"
 
 
-Out: TypeAlias = Mapping[str, Buffer] | tuple[Buffer, ...] | Buffer | None
+type Out = Mapping[str, Buffer] | tuple[Buffer, ...] | Buffer | None
 
 
-def allocate(core: _core.Session, spec: "TensorSpec", shape: Sequence[int] | None) -> Buffer:
+def allocate(core: _core.Session, spec: TensorSpec, shape: Sequence[int] | None) -> Buffer:
     if shape is None:
         shape = [size for size in spec.shape or () if isinstance(size, int)]
         if spec.shape is None or len(shape) < len(spec.shape):

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 from npuasync import _core
 from npuasync._errors import ModelError
@@ -25,7 +24,7 @@ from npuasync._options import (
 from npuasync._pytorch.model import NnapiModel
 from npuasync._session import Session
 
-Model: TypeAlias = StrPath | bytes | bytearray | memoryview | NnapiModel
+type Model = StrPath | bytes | bytearray | memoryview | NnapiModel
 
 
 def model_source(model: Model) -> bytes | Path | NnapiModel:

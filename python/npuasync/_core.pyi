@@ -3,7 +3,8 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from pathlib import Path
 from socket import socket
-from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final
+from types import GenericAlias
+from typing import Any, Literal, Self, final
 
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
@@ -31,19 +32,18 @@ __all__ = [
 ]
 __version__: str
 
-_T = TypeVar("_T")
-_Spec: TypeAlias = tuple[
+type _Spec = tuple[
     str, str, list[int | str | None] | None, tuple[list[float], list[int], int | None] | None
 ]
-_Device: TypeAlias = tuple[str, str, str, bool, str, str]
-_Placement: TypeAlias = tuple[list[tuple[str, list[tuple[str, str, str | None]]]], str | None]
-_Report: TypeAlias = tuple[
+type _Device = tuple[str, str, str, bool, str, str]
+type _Placement = tuple[list[tuple[str, list[tuple[str, str, str | None]]]], str | None]
+type _Report = tuple[
     _Placement, str, list[tuple[str, float, float, float, bool]], tuple[str, str] | None
 ]
 
-_Latency: TypeAlias = tuple[int, float, float, float, float, float]
-_Span: TypeAlias = tuple[Any, str, float, float, int | None, list[int], int | None]
-_Stats: TypeAlias = tuple[
+type _Latency = tuple[int, float, float, float, float, float]
+type _Span = tuple[Any, str, float, float, int | None, list[int], int | None]
+type _Stats = tuple[
     tuple[int, int, int, int, int, int, int, int], dict[int, int], _Latency, _Latency, int
 ]
 
@@ -65,14 +65,15 @@ class Variables:
     def next(self) -> Variables: ...
 
 @final
-class Call(Generic[_T]):
+class Call[T]:
+    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def done(self) -> bool: ...
     def elements(self) -> int: ...
     def cancelled(self) -> bool: ...
     def cancel(self) -> bool: ...
-    def result(self) -> _T: ...
+    def result(self) -> T: ...
     def wait(self, timeout: float | None = None) -> bool: ...
-    def join(self) -> _T: ...
+    def join(self) -> T: ...
 
 @final
 class Draft:
@@ -123,7 +124,7 @@ class Port:
     @property
     def watching(self) -> int: ...
     def watch(self, call: Call[Any], callback: Callable[[], object]) -> None: ...
-    def perform(self, start: Callable[..., Call[_T]], *arguments: Any) -> Awaitable[_T]: ...
+    def perform[T](self, start: Callable[..., Call[T]], *arguments: Any) -> Awaitable[T]: ...
     def deliver(self) -> None: ...
     def on_bell(self) -> None: ...
     def poll(self) -> None: ...

@@ -2,16 +2,14 @@
 
 import contextvars
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, TypeAlias, final
+from typing import Any, final
 
 from numpy.typing import NDArray
 
+from npuasync._core import Call
 from npuasync._loops.bridge import current_bridge
 
-if TYPE_CHECKING:
-    from npuasync._core import Call
-
-Outputs: TypeAlias = dict[str, NDArray[Any]]
+type Outputs = dict[str, NDArray[Any]]
 
 
 @final
@@ -23,7 +21,7 @@ class Future:
 
     __slots__ = ("__weakref__", "_call", "_callbacks")
 
-    def __init__(self, call: "Call[Outputs]") -> None:
+    def __init__(self, call: Call[Outputs]) -> None:
         self._call = call
         self._callbacks: list[Callable[[Future], object]] = []
 
@@ -70,7 +68,7 @@ class Future:
         if not self._call.wait(timeout):
             raise TimeoutError(f"the request is not done after {timeout} s")
 
-    def add_done_callback(self, callback: "Callable[[Future], object]") -> None:
+    def add_done_callback(self, callback: Callable[[Future], object]) -> None:
         """Has the caller's event loop call `callback(future)` when the request has ended."""
         context = contextvars.copy_context()
 
@@ -87,7 +85,7 @@ class Future:
         current_bridge().watch(self._call, call_back)
         self._callbacks.append(callback)
 
-    def remove_done_callback(self, callback: "Callable[[Future], object]") -> int:
+    def remove_done_callback(self, callback: Callable[[Future], object]) -> int:
         """Returns how many times it had been added."""
         count = self._callbacks.count(callback)
         self._callbacks = [other for other in self._callbacks if other != callback]

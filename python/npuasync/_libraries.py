@@ -35,8 +35,8 @@ class Host(NamedTuple):
     emulated_x64: bool = False
 
     @staticmethod
-    def current() -> "Host":
-        system = "android" if hasattr(sys, "getandroidapilevel") else sys.platform
+    def current() -> Host:
+        system: str = sys.platform
         # OpenHarmony's Python may call itself Linux, but is built for a target of its own.
         if getattr(sys.implementation, "_multiarch", "").endswith("ohos"):
             system = "ohos"

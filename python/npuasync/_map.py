@@ -16,20 +16,18 @@ from collections.abc import (
     Iterable,
 )
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, final
+from typing import Any, Self, final
 
 from numpy.typing import NDArray
 
+from npuasync._core import Call
 from npuasync._errors import ClosedError
 from npuasync._future import Outputs
 from npuasync._loops.bridge import current_bridge
 from npuasync._loops.tasks import Bell, alongside, caller_from_threads, library
 
-if TYPE_CHECKING:
-    from npuasync._core import Call
-
-Source: TypeAlias = Iterable[object] | AsyncIterable[object]
-Enqueue: TypeAlias = Callable[[object], "Call[Outputs]"]
+type Source = Iterable[object] | AsyncIterable[object]
+type Enqueue = Callable[[object], Call[Outputs]]
 
 # In seconds: how long a source may keep the loop, and how long leaving waits for its thread.
 _LONGEST_TURN = 0.001
@@ -107,7 +105,7 @@ class Results:
         self._ending = self._ending or ending
         self._news.ring()
 
-    def _submit(self, index: int, item: object) -> "Call[Outputs]":
+    def _submit(self, index: int, item: object) -> Call[Outputs]:
         try:
             call = self._enqueue(item)
         except Exception as error:
@@ -117,7 +115,7 @@ class Results:
             self._concurrency = max(self._least, _ELEMENTS_AHEAD // call.elements())
         return call
 
-    def _admit(self, call: "Call[Outputs]") -> None:
+    def _admit(self, call: Call[Outputs]) -> None:
         if self._ending is not None:
             call.cancel()
             return

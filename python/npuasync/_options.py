@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-StrPath: TypeAlias = str | os.PathLike[str]
-Overflow: TypeAlias = Literal["wait", "reject"]
-Performance: TypeAlias = Literal["low_power", "balanced", "sustained", "burst"]
-Priority: TypeAlias = Literal["low", "medium", "high"]
-Shapes: TypeAlias = Mapping[str, Sequence[int]] | Iterable[Mapping[str, Sequence[int]]]
+type StrPath = str | os.PathLike[str]
+type Overflow = Literal["wait", "reject"]
+type Performance = Literal["low_power", "balanced", "sustained", "burst"]
+type Priority = Literal["low", "medium", "high"]
+type Shapes = Mapping[str, Sequence[int]] | Iterable[Mapping[str, Sequence[int]]]
 
 _MOST_THREADS = 1024
 _MOST_VARIANTS = 256
@@ -65,7 +65,7 @@ class Nnapi:
     def __post_init__(self) -> None:
         _check_type("relax_fp16", self.relax_fp16, (bool, type(None)), "True or False")
         if self.priority is not None:
-            _check_choice("priority", self.priority, get_args(Priority))
+            _check_choice("priority", self.priority, get_args(Priority.__value__))
         for name in ("compile_timeout", "run_timeout"):
             if (seconds := getattr(self, name)) is not None:
                 _check_type(name, seconds, Real, "a number of seconds")
@@ -88,10 +88,10 @@ class Nnrt:
     def __post_init__(self) -> None:
         _check_type("relax_fp16", self.relax_fp16, bool, "True or False")
         if self.priority is not None:
-            _check_choice("priority", self.priority, get_args(Priority))
+            _check_choice("priority", self.priority, get_args(Priority.__value__))
 
 
-Vendor: TypeAlias = Qnn | Nnapi | Nnrt
+type Vendor = Qnn | Nnapi | Nnrt
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +172,7 @@ class Settings:
         _check_type("fallback", fallback, (bool, type(None)), "True or False")
         _check_type("options", options, (Qnn, Nnapi, Nnrt, type(None)), "a Qnn, Nnapi or Nnrt")
         _check_type("batching", batching, (Batching, type(None)), "a Batching")
-        _check_choice("overflow", overflow, get_args(Overflow))
+        _check_choice("overflow", overflow, get_args(Overflow.__value__))
         if performance is not None:
             check_performance(performance)
         check_count("max_queue", max_queue)
@@ -250,7 +250,7 @@ def _check_type(name: str, value: object, types: type | tuple[type, ...], wanted
 
 
 def check_performance(mode: Performance) -> Performance:
-    _check_choice("performance", mode, get_args(Performance))
+    _check_choice("performance", mode, get_args(Performance.__value__))
     return mode
 
 

@@ -59,7 +59,7 @@ class Placement(tuple[Partition, ...]):
         return "\n".join([table(rows), *map(as_text, notes)])
 
 
-def placement_from_core(placement: "_Placement") -> Placement:
+def placement_from_core(placement: _Placement) -> Placement:
     partitions, check = placement
     return Placement(
         (Partition(device, tuple(Node(*node) for node in nodes)) for device, nodes in partitions),

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Self, final
 
-from npuasync import _core
 from npuasync._buffer import Buffer, Out, allocate
+from npuasync._core import Call
+from npuasync._core import Session as Core
 from npuasync._errors import InputError
 from npuasync._future import Future, Outputs
 from npuasync._loops.bridge import current_bridge
@@ -34,7 +35,7 @@ class Session:
 
     __slots__ = ("__weakref__", "_core", "_enqueue", "_inputs", "_load_time", "_outputs", "_reject")
 
-    def __init__(self, core: _core.Session, *, reject: bool, started: float) -> None:
+    def __init__(self, core: Core, *, reject: bool, started: float) -> None:
         self._load_time = time.monotonic() - started
         self._core = core
         self._enqueue = core.enqueue
@@ -141,7 +142,7 @@ class Session:
         check_count("concurrency", least)
         most = concurrency or max(least, _CONCURRENCY_OF_SMALL_ITEMS)
 
-        def enqueue(item: object) -> "_core.Call[Outputs]":
+        def enqueue(item: object) -> Call[Outputs]:
             return self._enqueue(item, None, timeout, priority, True, False)
 
         return mapping(enqueue, source, (least, most), ordered)

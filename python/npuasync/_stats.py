@@ -48,6 +48,6 @@ class Stats:
     bytes_copied: int
 
 
-def stats_from_core(stats: "_Stats") -> Stats:
+def stats_from_core(stats: _Stats) -> Stats:
     counts, batch_sizes, queue_time, execute_time, bytes_copied = stats
     return Stats(*counts, batch_sizes, Latency(*queue_time), Latency(*execute_time), bytes_copied)

@@ -4,22 +4,20 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, final
+from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
 
+import npuasync
 from npuasync._arrays import as_array
 from npuasync._buffer import Buffer
+from npuasync._core import Variables
 from npuasync._errors import ClosedError, InputError
 from npuasync._future import Outputs
 from npuasync._loops.bridge import current_bridge
 from npuasync._loops.tasks import acquire, library
 from npuasync._specs import TensorSpec
-
-if TYPE_CHECKING:
-    from npuasync._core import Variables
-    from npuasync._session import Session
 
 # Past this, state stays in buffers, and the caller gets it read-only rather than as a copy.
 _LARGEST_COPY = 256 << 10
@@ -27,7 +25,7 @@ _LARGEST_COPY = 256 << 10
 
 class _Step(NamedTuple):
     arguments: tuple[Any, ...]
-    variables: "Variables | None"
+    variables: Variables | None
     # By input, where its next value is written.
     buffers: dict[str, Buffer]
 
@@ -37,7 +35,7 @@ class Stream:
     """Made by `Session.stream`. A step that fails or is cancelled leaves the state as it was."""
 
     def __init__(
-        self, session: "Session", state: Mapping[str, str], initial: Mapping[str, object]
+        self, session: npuasync.Session, state: Mapping[str, str], initial: Mapping[str, object]
     ) -> None:
         self._session, self._is_open = session, True
         self._links = [

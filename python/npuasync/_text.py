@@ -12,7 +12,7 @@ def as_text(line: str) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[as_text(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def complain(text: str) -> None:

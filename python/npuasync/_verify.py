@@ -88,7 +88,7 @@ def verify_sync(
     return _report(open_model_sync(model, settings).verify(inputs).join())
 
 
-def _report(report: "_Report") -> Report:
+def _report(report: _Report) -> Report:
     placement, precision, outputs, first = report
     comparisons = {output[0]: Comparison(*output[1:]) for output in outputs}
     return Report(placement_from_core(placement), precision, comparisons, first and Node(*first))

@@ -20,7 +20,7 @@ class Case:
     expected: list
 
     def is_answered_by(self, outputs):
-        return all(map(is_close, outputs.values(), self.expected))
+        return all(map(is_close, outputs.values(), self.expected, strict=True))
 
 
 def is_close(actual, expected):

@@ -122,7 +122,9 @@ def pool(op, *flags):
     def draw(d):
         shape = d.image(d.pick(1, 2, 2, 2, 2, 3))
         attributes = window(d, shape, d.pick(3, 7)) | {flag: d.pick(0, 1) for flag in flags}
-        attributes["strides"] = list(map(min, attributes["strides"], attributes["kernel_shape"]))
+        attributes["strides"] = list(
+            map(min, attributes["strides"], attributes["kernel_shape"], strict=True)
+        )
         return getattr(d, op)(d.x(shape), **attributes)
 
     return draw

@@ -9,14 +9,14 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias, get_args
+from typing import get_args
 
 import npuasync
 from npuasync._options import Performance
 from npuasync._text import complain
 
-Parser: TypeAlias = argparse.ArgumentParser
-_Group: TypeAlias = Callable[[Parser], object]
+type Parser = argparse.ArgumentParser
+type _Group = Callable[[Parser], object]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,7 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="npuasync", description=npuasync.__doc__)
+    parser = argparse.ArgumentParser(
+        prog="npuasync", description=npuasync.__doc__, suggest_on_error=True
+    )
     parser.add_argument("--version", action="version", version=npuasync.__version__)
     parsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -132,7 +134,7 @@ def _compiling(parser: Parser) -> None:
     )
     add("-o", "--output", type=Path, required=True, metavar="FILE")
     add("--share-weights", action="store_const", const=True, help=sharing)
-    add("--performance", choices=get_args(Performance))
+    add("--performance", choices=get_args(Performance.__value__))
     add("--context-binary", action="store_true", help="write a plain QNN context binary instead")
 
 

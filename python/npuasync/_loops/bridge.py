@@ -5,22 +5,18 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol
 
+from npuasync._core import Call
 from npuasync._loops.on_asyncio import connect
 from npuasync._loops.on_trio import TrioBridge
 
-if TYPE_CHECKING:
-    from npuasync._core import Call
-
-T = TypeVar("T")
-
 
 class Bridge(Protocol):
-    def perform(self, start: "Callable[..., Call[T]]", /, *arguments: Any) -> Awaitable[T]:
+    def perform[T](self, start: Callable[..., Call[T]], /, *arguments: Any) -> Awaitable[T]:
         """Starts a call and waits for it. Cancelling the wait cancels the call."""
 
-    def watch(self, call: "Call[Any]", callback: Callable[[], object], /) -> None:
+    def watch(self, call: Call[Any], callback: Callable[[], object], /) -> None:
         """Calls `callback` on the loop once `call` is done. It must not raise."""
 
 

@@ -3,21 +3,17 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from npuasync._core import Port
+from npuasync._core import Call, Port
 from npuasync._loops.port import open_port
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Task
     from socket import socket
 
-    from npuasync._core import Call
 
-T = TypeVar("T")
-
-
-def connect(loop: "AbstractEventLoop") -> "Port | _ProactorBridge":
+def connect(loop: AbstractEventLoop) -> Port | _ProactorBridge:
     port, reader = open_port(loop)
     try:
         loop.add_reader(reader.fileno(), port.on_bell)
@@ -32,12 +28,12 @@ class _ProactorBridge:
     The task ends whenever nothing is awaited, so that a loop can be closed in silence.
     """
 
-    def __init__(self, loop: "AbstractEventLoop", port: Port, reader: "socket") -> None:
+    def __init__(self, loop: AbstractEventLoop, port: Port, reader: socket) -> None:
         self._loop, self._port, self._reader = loop, port, reader
         self._listener: Task[None] | None = None
         vars(loop)["_npuasync_bridge"] = self
 
-    async def perform(self, start: "Callable[..., Call[T]]", /, *arguments: Any) -> T:
+    async def perform[T](self, start: Callable[..., Call[T]], /, *arguments: Any) -> T:
         call = start(*arguments)
         done = sys.modules["asyncio"].Event()
         self._port.watch(call, done.set)
@@ -49,7 +45,7 @@ class _ProactorBridge:
             raise
         return call.result()
 
-    def watch(self, call: "Call[Any]", callback: Callable[[], object], /) -> None:
+    def watch(self, call: Call[Any], callback: Callable[[], object], /) -> None:
         self._port.watch(call, partial(self._loop.call_soon, callback))
         self._listen()
 

@@ -2,14 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
+from npuasync._core import Call
 from npuasync._loops.port import open_port
-
-if TYPE_CHECKING:
-    from npuasync._core import Call
-
-T = TypeVar("T")
 
 
 class TrioBridge:
@@ -22,7 +18,7 @@ class TrioBridge:
         self._port, self._reader = open_port(None)
         lowlevel.spawn_system_task(self._deliver, name="npuasync")
 
-    async def perform(self, start: "Callable[..., Call[T]]", /, *arguments: Any) -> T:
+    async def perform[T](self, start: Callable[..., Call[T]], /, *arguments: Any) -> T:
         lowlevel = self._lowlevel
         await lowlevel.checkpoint_if_cancelled()
         call = start(*arguments)
@@ -47,7 +43,7 @@ class TrioBridge:
             raise
         return call.result()
 
-    def watch(self, call: "Call[Any]", callback: Callable[[], object], /) -> None:
+    def watch(self, call: Call[Any], callback: Callable[[], object], /) -> None:
         self._port.watch(call, callback)
 
     async def _deliver(self) -> None:

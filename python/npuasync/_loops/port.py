@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 
-def open_port(loop: "AbstractEventLoop | None") -> "tuple[Port, socket.socket]":
+def open_port(loop: AbstractEventLoop | None) -> tuple[Port, socket.socket]:
     # The loop has imported it, which a program without one need not.
     import socket
 

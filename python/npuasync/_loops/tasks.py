@@ -4,11 +4,9 @@ import contextlib
 import contextvars
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from npuasync._loops.bridge import in_trio
-
-T = TypeVar("T")
 
 
 def library() -> Any:
@@ -37,7 +35,7 @@ class Bell:
         return waiting
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def in_thread[T](work: Callable[[], T]) -> T:
     """For slow work in Python. When cancelled it raises at once."""
     done: T
     if in_trio():

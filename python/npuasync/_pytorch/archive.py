@@ -70,7 +70,7 @@ def read_archive(source: bytes | Path) -> NnapiModel | None:
     """None if it is no PyTorch archive."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source)
-    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+    except zipfile.BadZipFile, OSError, ValueError, NotImplementedError:
         return None
     with archive:
         if any(name.startswith("dlc.metadata") for name in archive.namelist()):

@@ -59,7 +59,7 @@ def infer(
 
 class Inference:
     def __init__(
-        self, parcel: "ray.ObjectRef[Parcel]", columns: dict[str, str], options: dict[str, Any]
+        self, parcel: ray.ObjectRef[Parcel], columns: dict[str, str], options: dict[str, Any]
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="npuasync-")
         session = self._session = _compile(ray.get(parcel).unpack(self._folder), options)

@@ -52,7 +52,7 @@ class Parcel:
     files: dict[str, bytes]
 
     @staticmethod
-    def pack(model: Model) -> "Parcel":
+    def pack(model: Model) -> Parcel:
         source = model_source(model)
         if not isinstance(source, Path):
             return Parcel(source, {})

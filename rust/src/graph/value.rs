@@ -15,7 +15,7 @@ pub struct Value {
 
 impl Value {
     pub fn plain(dtype: DType, shape: &[usize]) -> Self {
-        Self { dtype, shape: Shape::from_slice(shape), quantization: None, data: None }
+        Self { dtype, shape: Shape::from(shape), quantization: None, data: None }
     }
 
     pub fn constant(dtype: DType, shape: &[usize], numbers: impl IntoIterator<Item = f64>) -> Self {

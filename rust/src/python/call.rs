@@ -9,7 +9,6 @@ use pyo3::sync::MutexExt;
 
 use super::draft::Draft;
 use super::errors::forward_logs;
-use super::exit::prepare_to_call_python;
 use super::outputs::Outputs;
 use super::reports;
 use super::session::{Session, deadline_in};
@@ -35,7 +34,7 @@ pub enum Work {
     Idle(Arc<Promise<()>>),
 }
 
-#[pyclass(frozen, module = "npuasync._core")]
+#[pyclass(frozen, generic, module = "npuasync._core")]
 pub struct Call {
     work: Work,
     /// Not a `PyOnceLock`, which lets go of the GIL each time that one is filled.
@@ -146,7 +145,6 @@ impl Call {
 
     /// The outcome of work that is done.
     pub fn result(&self, py: Python) -> PyResult<Py<PyAny>> {
-        prepare_to_call_python();
         forward_logs(py)?;
         if let Work::Run(_, outputs) = &self.work {
             outputs.forward_warnings(py)?;

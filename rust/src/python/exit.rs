@@ -40,39 +40,3 @@ fn skip_destructors() {
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 fn skip_destructors() {}
-
-/// Before 3.14, Python ends a daemon thread with `pthread_exit`, for which glibc unwinds its stack.
-/// That aborts the process if the thread is in Python code that we called. So this thread is to
-/// hang instead, as it would in 3.14.
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-pub fn prepare_to_call_python() {
-    use std::ffi::c_void;
-    use std::mem::MaybeUninit;
-    type Cleanup = MaybeUninit<[usize; 4]>;
-    unsafe extern "C" {
-        fn _pthread_cleanup_push(
-            entry: *mut Cleanup,
-            handler: extern "C" fn(*mut c_void),
-            argument: *mut c_void,
-        );
-    }
-    extern "C" fn hang(_: *mut c_void) {
-        // SAFETY: it may be called at any time.
-        while unsafe { pyo3::ffi::Py_IsInitialized() } == 0 {
-            std::thread::sleep(Duration::MAX);
-        }
-    }
-    thread_local! {
-        // A handler whose entry lies outside the stack runs before any frame is unwound.
-        static ENTRY: Box<Cleanup> = {
-            let mut entry = Box::new(Cleanup::uninit());
-            // SAFETY: it is as large as glibc's entry, and lasts as long as the thread runs.
-            unsafe { _pthread_cleanup_push(&raw mut *entry, hang, std::ptr::null_mut()) };
-            entry
-        };
-    }
-    ENTRY.try_with(|_| ()).ok();
-}
-
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-pub fn prepare_to_call_python() {}

@@ -16,7 +16,6 @@ use pyo3::{PyTraverseError, PyVisit};
 use slab::Slab;
 
 use super::call::Call;
-use super::exit::prepare_to_call_python;
 use super::statics::names;
 use super::waiter::Waiter;
 use crate::scheduler::{BRIEF, Backoff, Mailbox, WORTH_A_WORKER, in_burst};
@@ -61,7 +60,6 @@ enum Listener {
 
 impl Port {
     fn add(&mut self, call: &Bound<Call>, listener: Listener) -> PyResult<()> {
-        prepare_to_call_python();
         call.get().check_awaitable()?;
         let token = self.watches.insert(Watch { call: call.clone().unbind(), listener });
         let run_time = call.get().brief_run_time();

@@ -11,7 +11,6 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use super::call::{Call, Work};
-use super::exit::prepare_to_call_python;
 use super::outputs::Outputs;
 use super::{inputs, reports, statics};
 use crate::backends;
@@ -147,7 +146,6 @@ impl Session {
             variables: variables.map(|variables| variables.get().0.clone()),
         };
         let Lane { accepted, stats, .. } = &*self.lane;
-        prepare_to_call_python();
         let extract = || {
             let inputs = inputs::extract(inputs, accepted, &self.input_names, copy)?;
             let out = out.map_or(Ok(Vec::new()), |out| inputs::claim_out(out, accepted))?;

@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyMapping, PySequence, PyString};
 
-use super::exit::prepare_to_call_python;
 use super::outputs::OutputMemory;
 use super::waiter::Waiter;
 use crate::process::fork::Section;
@@ -57,7 +56,6 @@ pub fn fill(py: Python) -> PyResult<()> {
 
 /// For a derived `FromPyObject`, which has a static for each field that nothing else can fill.
 pub fn extract<'py, T: FromPyObjectOwned<'py>>(object: &Bound<'py, PyAny>) -> PyResult<T> {
-    prepare_to_call_python();
     let _no_fork = object.py().detach(Section::enter);
     object.extract().map_err(Into::into)
 }

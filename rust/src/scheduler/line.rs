@@ -20,7 +20,7 @@ use crate::plan::{Batcher, Fit, Kind, Tally};
 /// So many priorities in a row may have nothing for a batch before it goes as it is.
 const MOST_BARREN_LEVELS: usize = 16;
 
-pub type Pieces = SmallVec<[Piece; 1]>;
+pub type Pieces = SmallVec<Piece, 1>;
 
 /// Rows of a request. One that is not batched counts as one row.
 pub struct Piece {
@@ -111,7 +111,7 @@ impl Line {
     pub fn withdraw(&mut self, request: &Request) -> Pieces {
         let of = |is_late| rank(request, is_late, 0)..=rank(request, is_late, usize::MAX);
         let found = [false, true].into_iter().flat_map(|is_late| self.by_rank.range(of(is_late)));
-        let ranks: SmallVec<[_; 1]> = found.map(|(&rank, _)| rank).collect();
+        let ranks: SmallVec<_, 1> = found.map(|(&rank, _)| rank).collect();
         ranks.into_iter().map(|rank| self.remove(rank)).collect()
     }
 

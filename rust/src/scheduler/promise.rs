@@ -22,7 +22,7 @@ pub trait Listener: Send + Sync {
     fn wake(&self);
 }
 
-pub type Listeners = SmallVec<[Arc<dyn Listener>; 1]>;
+pub type Listeners = SmallVec<Arc<dyn Listener>, 1>;
 
 pub struct Promise<T> {
     signal: Signal,

@@ -15,7 +15,7 @@ use crate::plan::{Extent, Fit};
 use crate::sync::Mutex;
 use crate::tensor::{DType, Strided, Tensor, TensorRef, Tensors};
 
-pub type Inputs = SmallVec<[Input; 1]>;
+pub type Inputs = SmallVec<Input, 1>;
 
 pub enum Input {
     Copied(Tensor),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::line::{Piece, Pieces};
 use super::pace::Run;
@@ -15,13 +15,13 @@ use crate::tensor::{Shapes, TensorRef, Tensors, bytes_copied};
 use crate::trace;
 
 /// For each piece, its request's outcome, unless other pieces of that are still to run.
-type Outcomes = SmallVec<[Option<Result<Tensors>>; 1]>;
+type Outcomes = SmallVec<Option<Result<Tensors>>, 1>;
 
 pub struct Runner<'a> {
     plan: &'a Plan,
     load: Load<'a>,
     /// The requests that have an outcome, which their callers have not heard yet.
-    pub ended: SmallVec<[(Arc<Request>, Result<Tensors>); 1]>,
+    pub ended: SmallVec<(Arc<Request>, Result<Tensors>), 1>,
     /// Shapes that should be compiled, each with the pieces that wait for that.
     pub lacking: Vec<(Shapes, Pieces)>,
 }
@@ -68,7 +68,7 @@ impl<'a> Runner<'a> {
                 self.run(rest);
                 return None;
             }
-            Err(error) => smallvec![Some(Err(error))],
+            Err(error) => [Some(Err(error))].into(),
         };
         let beginning = pieces.iter().filter(|piece| piece.rows.start == 0);
         let waits = beginning.map(|piece| started.duration_since(piece.request.submitted));
@@ -112,7 +112,7 @@ impl<'a> Runner<'a> {
             *request.operands.lock() = operands;
             return Ok(None);
         };
-        Ok(Some(smallvec![Some(self.deliver(outputs, &operands))]))
+        Ok(Some([Some(self.deliver(outputs, &operands))].into()))
     }
 
     fn deliver(&self, mut outputs: Tensors, operands: &Operands) -> Result<Tensors> {
@@ -161,7 +161,7 @@ fn note_waits(pieces: &[Piece], started: Instant) {
     }
 }
 
-fn pack<'i>(plan: &Plan, inputs: &'i mut [Input]) -> Result<SmallVec<[TensorRef<'i>; 4]>> {
+fn pack<'i>(plan: &Plan, inputs: &'i mut [Input]) -> Result<SmallVec<TensorRef<'i>, 4>> {
     let named = inputs.iter_mut().zip(plan.inputs());
     let mut tensors = SmallVec::new();
     for (input, spec) in named {

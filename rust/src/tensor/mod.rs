@@ -22,11 +22,11 @@ pub use strided::Strided;
 
 use crate::error::{Error, Result};
 
-pub type Shape = smallvec::SmallVec<[usize; 5]>;
+pub type Shape = smallvec::SmallVec<usize, 5>;
 /// One for each input of a model.
 pub type Shapes = Vec<Shape>;
 /// The outputs of a run. Most models have one, and that needs no allocation.
-pub type Tensors = smallvec::SmallVec<[Tensor; 1]>;
+pub type Tensors = smallvec::SmallVec<Tensor, 1>;
 
 /// No tensor may be larger: a broadcast view can claim any size without holding it.
 const MAX_TENSOR_BYTES: u64 = 16 << 30;
@@ -65,7 +65,7 @@ impl Tensor {
     pub fn new(dtype: DType, shape: &[usize], memory: Memory) -> Result<Self> {
         let byte_len = byte_len(dtype, shape)?;
         assert!(byte_len <= memory.len(), "a tensor must fit its memory");
-        Ok(Self { dtype, shape: Shape::from_slice(shape), byte_len, memory })
+        Ok(Self { dtype, shape: Shape::from(shape), byte_len, memory })
     }
 
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {

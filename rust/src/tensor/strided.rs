@@ -15,7 +15,7 @@ pub struct Strided {
     dtype: DType,
     swapped: bool,
     shape: Shape,
-    strides: SmallVec<[isize; 5]>,
+    strides: SmallVec<isize, 5>,
     _owner: Box<dyn Send + Sync>,
 }
 
@@ -52,7 +52,7 @@ impl Strided {
         strides: &[isize],
         owner: Box<dyn Send + Sync>,
     ) -> Self {
-        let (shape, strides) = (Shape::from_slice(shape), SmallVec::from_slice(strides));
+        let (shape, strides) = (Shape::from(shape), SmallVec::from(strides));
         Self { start, dtype, swapped, shape, strides, _owner: owner }
     }
 
@@ -90,7 +90,7 @@ impl Strided {
         let (source, swapped, target) = (self.start, self.swapped, memory.as_mut_ptr());
         let mut plane = Plane { source, rows, columns, swapped, target };
         let plane_bytes = rows.count * columns.count * dtype.size();
-        let mut index = Shape::from_elem(0, outer.len());
+        let mut index: Shape = std::iter::repeat_n(0, outer.len()).collect();
         let convert = kernel(self.dtype, dtype);
         for _ in 0..memory.len().checked_div(plane_bytes).unwrap_or(0) {
             // SAFETY: `plane` walks the source by its own strides and the new memory in order.
@@ -113,8 +113,8 @@ impl Strided {
     }
 
     /// At least two axes, innermost first, with neighbours that one stride walks made one.
-    fn merged_axes(&self) -> SmallVec<[Axis; 5]> {
-        let mut axes = SmallVec::<[Axis; 5]>::new();
+    fn merged_axes(&self) -> SmallVec<Axis, 5> {
+        let mut axes = SmallVec::<Axis, 5>::new();
         let given = self.shape.iter().zip(&self.strides).rev();
         for (&count, &stride) in given.filter(|(count, _)| **count != 1) {
             match axes.last_mut() {

@@ -87,10 +87,13 @@ pub struct CompiledModel {
 impl CompiledModel {
     pub fn create(model: &Arc<Model>, threads: usize) -> Result<Self> {
         let api = &model.engine.api;
-        let settings: [(&CStr, String); 2] = [
-            (c"cpu_options", format!("num_threads = {threads}\n")),
+        let on_cpu = format!("num_threads = {threads}\n");
+        let settings: [(&CStr, &str); _] = [
+            // Releases of one ABI know these by either name, and ignore the other in silence.
+            (c"xnnpack", &on_cpu),
+            (c"cpu_options", &on_cpu),
             // Collects error messages rather than printing them.
-            (c"runtime_options_string", "error_reporter_mode = 2\n".into()),
+            (c"runtime_options_string", "error_reporter_mode = 2\n"),
         ];
         let _no_fork = Section::enter();
         let parents = model.handles.lock();
@@ -181,9 +184,10 @@ impl CompiledModel {
     }
 
     pub fn run(&mut self, inputs: &[&Buffer], outputs: &mut [Buffer]) -> Result<()> {
-        type Handles = SmallVec<[Handle; 8]>;
+        type Handles = SmallVec<Handle, 8>;
         let inputs: Handles = inputs.iter().map(|buffer| buffer.handle.raw).collect();
-        let layouts = SmallVec::from_elem(Layout::default(), outputs.len() + SPARE_LAYOUTS);
+        let layouts =
+            std::iter::repeat_n(Layout::default(), outputs.len() + SPARE_LAYOUTS).collect();
         let mut guard = OverflowGuard { model: self, outputs, layouts };
         let api = &self.model.engine.api;
         let outputs: Handles = outputs.iter().map(|buffer| buffer.handle.raw).collect();
@@ -240,7 +244,7 @@ pub struct Buffer {
 struct OverflowGuard<'a> {
     model: &'a CompiledModel,
     outputs: &'a [Buffer],
-    layouts: SmallVec<[Layout; 16]>,
+    layouts: SmallVec<Layout, 16>,
 }
 
 /// LiteRT asks between sizing an operator's result and running the operator.

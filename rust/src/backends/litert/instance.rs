@@ -56,7 +56,7 @@ impl Instance {
 
     /// After a failure the interpreter's state is unknown, and the instance must be dropped.
     pub fn run(&mut self, inputs: &[TensorRef], load: Load) -> Result<Tensors> {
-        let mut capacities = Shape::from_elem(0, self.interface.outputs.len());
+        let mut capacities: Shape = std::iter::repeat_n(0, self.interface.outputs.len()).collect();
         loop {
             let in_place = self.write_inputs(inputs, load.variables)?;
             self.grow(&mut capacities)?;
@@ -68,7 +68,7 @@ impl Instance {
                     region.and_then(|region| self.compiled.buffer_in(dtype, layout, region));
                 buffers.push(placed.map_or_else(|| self.compiled.buffer(dtype, layout, len), Ok)?);
             }
-            let mut given: SmallVec<[&Buffer; 8]> = self.buffers.iter().collect();
+            let mut given: SmallVec<&Buffer, 8> = self.buffers.iter().collect();
             in_place.iter().for_each(|(index, buffer)| given[*index] = buffer);
             let outcome = self.compiled.run(&given, &mut buffers);
             drop(given);
@@ -151,7 +151,7 @@ impl Instance {
         for (index, input) in inputs.iter().enumerate() {
             if *self.shapes[index] != *input.shape {
                 self.compiled.resize(index, &layout(input.shape)?)?;
-                self.shapes[index] = Shape::from_slice(input.shape);
+                self.shapes[index] = Shape::from(input.shape);
             }
         }
         self.prepare()?;

@@ -34,7 +34,7 @@ impl Engine {
     fn start(library: Library) -> Result<Self> {
         type GetVersion = unsafe extern "C" fn(*mut *const c_char) -> sys::Status;
         let untested = |has: &str| {
-            library.unusable(&format!("has {has}, which is untested; install ai-edge-litert 2.4.1"))
+            library.unusable(&format!("has {has}, which is untested; install ai-edge-litert 2.5.1"))
         };
         // SAFETY: this is the function's type; it gives a static string, or leaves null.
         let version = unsafe {

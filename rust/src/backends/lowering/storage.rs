@@ -79,7 +79,7 @@ pub fn operands<'b>(op: &Op, inputs: &[Term<'b>], output: &Value) -> Refusable<V
     let operand = |(slot, value): (usize, &Value)| {
         let stored = match &value.quantization {
             _ if value.data.is_none() => {
-                return Some(inputs[slot]).filter(|_| !value.dtype.is_float());
+                return (!value.dtype.is_float()).then_some(inputs[slot]);
             }
             _ if slot == 2 && has_bias => bias(value, &values[0], &values[1])?,
             // The HTP mishandles scales that are far apart.

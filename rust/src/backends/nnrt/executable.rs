@@ -198,7 +198,7 @@ impl Executable for Compiled {
 }
 
 /// For each input and then each output, a caller's region to use in place.
-type Regions = SmallVec<[Option<Arc<Region>>; 4]>;
+type Regions = SmallVec<Option<Arc<Region>>, 4>;
 
 impl Compiled {
     fn run(
@@ -208,7 +208,7 @@ impl Compiled {
         regions: &Regions,
         load: Load,
     ) -> Result<Tensors> {
-        let (api, mut handles) = (self.driver.api, SmallVec::<[Handle; 4]>::new());
+        let (api, mut handles) = (self.driver.api, SmallVec::<Handle, 4>::new());
         for (position, (tensor, region)) in tensors.iter_mut().zip(regions).enumerate() {
             let theirs = region.as_ref().and_then(|region| tensor.handle_over(self.driver, region));
             if let (None, Some(&input)) = (theirs, inputs.get(position)) {

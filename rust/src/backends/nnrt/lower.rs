@@ -44,7 +44,7 @@ impl Dialect for Compiler<'_> {
         Some(Ok(match *op {
             Op::Convert if input.is_quantized() || output.is_quantized() => {
                 let is_plainest = [&input, output].iter().any(|value| value.dtype == DType::F32);
-                Some(x.cast(DType::F32)).filter(|_| !is_plainest)?
+                (!is_plainest).then_some(x.cast(DType::F32))?
             }
             Op::Convert if input.dtype == DType::Bool => x.select(filled(1.0), filled(0.0)),
             Op::Convert if output.dtype == DType::Bool => x.binary(Binary::NotEqual, x.number(0.0)),

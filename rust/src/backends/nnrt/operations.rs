@@ -73,8 +73,8 @@ impl Writer<'_> {
                     let is_fit = values[1].data.is_some()
                         && values[1].shape.ends_with(channels)
                         && values[1].count() == channels[0];
-                    let slopes = Some(Value { shape: channels.into(), ..values[1].clone() })
-                        .filter(|_| is_fit);
+                    let slopes =
+                        is_fit.then_some(Value { shape: channels.into(), ..values[1].clone() });
                     Some(self.tensor(&slopes.ok_or(NO_OPERATION)?)?)
                 }
                 _ => Some(self.operand(id)?),

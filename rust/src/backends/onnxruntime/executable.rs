@@ -121,14 +121,15 @@ impl Onnx {
         assert_eq!(inputs.len(), self.inputs.pointers.len());
         let _share = self.uses_shared_pool.then(|| self.engine.share_cores(load));
         let (api, session) = (self.session.api, &self.session);
-        let mut feeds = SmallVec::<[_; 4]>::new();
+        let mut feeds = SmallVec::<_, 4>::new();
         for input in inputs {
             // SAFETY: the values are dropped before this function returns.
             feeds.push(unsafe { session.wrap(input) }?);
         }
-        let raw_feeds: SmallVec<[*const OrtValue; 4]> =
+        let raw_feeds: SmallVec<*const OrtValue, 4> =
             feeds.iter().map(|feed| feed.raw().cast_const()).collect();
-        let mut fetched = SmallVec::<[_; 4]>::from_elem(null_mut(), self.outputs.pointers.len());
+        let mut fetched: SmallVec<_, 4> =
+            std::iter::repeat_n(null_mut(), self.outputs.pointers.len()).collect();
         let mut placed = Vec::new();
         for (index, buffer) in load.out.iter().enumerate() {
             if let Some(buffer) =
@@ -169,7 +170,7 @@ impl Onnx {
             // SAFETY: a successful run gives a new value for each other output.
             None => (unsafe { Owned::new(value, api.0.ReleaseValue) }, None),
         };
-        let fetched: SmallVec<[_; 2]> = fetched.into_iter().enumerate().map(own).collect();
+        let fetched: SmallVec<_, 2> = fetched.into_iter().enumerate().map(own).collect();
         let mut outputs = Tensors::with_capacity(fetched.len());
         for (value, placed) in fetched {
             let is_in_use = |address| {

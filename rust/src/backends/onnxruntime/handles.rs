@@ -201,7 +201,7 @@ impl Session {
     /// # Safety
     /// The tensor's memory must outlive every use of the value. As an output, nothing else may use it.
     pub unsafe fn wrap(&self, tensor: &TensorRef) -> Result<Owned<OrtValue>> {
-        let shape: SmallVec<[i64; 5]> = tensor.shape.iter().map(|&size| size as i64).collect();
+        let shape: SmallVec<i64, 5> = tensor.shape.iter().map(|&size| size as i64).collect();
         let (data, len) = (tensor.bytes.as_ptr().cast_mut().cast(), tensor.bytes.len());
         // SAFETY: the number is one of the enum's, and the engine writes only to outputs.
         unsafe {

@@ -52,7 +52,7 @@ impl Model<'_> {
         let Some(stored) = stored.transpose()?.filter(|stored| !stored.is_empty()) else {
             let has_axis = value.quantization.as_ref().is_some_and(|stored| stored.axis.is_some());
             value.data = (len == 0).then(Bytes::new);
-            return Ok(Some(value).filter(|_| !is_nibbles && !has_axis));
+            return Ok((!is_nibbles && !has_axis).then_some(value));
         };
         let layout = table.table(tensor::SPARSITY)?;
         if is_nibbles || layout.is_some() {

@@ -5,12 +5,11 @@
 //! - Variable tensors become further inputs, as the API has no call that resets them.
 //! - One signature remains, whose order is that of `inputs`, `variables` and `outputs`.
 
+use super::Model;
 use super::flatbuffer::{Object, write_prefix};
 use super::schema::{builtin, model, operator, operator_code, tensor};
 use super::write::{Patch, indices, kept, old, scalar, typed_like};
-use super::{Endpoint, Model};
 use crate::error::Result;
-use crate::tensor::DType;
 
 /// The new model is `prefix`, then the old bytes, with `relocations` applied.
 pub struct Rewrite {
@@ -54,7 +53,6 @@ impl Model<'_> {
                 (operator::INPUTS, indices(&[output.tensor])),
                 (operator::OUTPUTS, indices(&[tensors.len()])),
             ]));
-            codes.push(copy_operator(output));
             outputs.push(tensors.len());
             tensors.push(Object::Table(copy));
         }
@@ -66,6 +64,7 @@ impl Model<'_> {
             .map(|input| input.tensor)
             .collect();
 
+        codes.push(copy_operator());
         let mut root = self.root_with(tensors, operators, &inputs, &outputs)?;
         root.push((model::OPERATOR_CODES, Object::Vector(codes)));
         root.extend(kept(self.root, &[&model::OTHER_OBJECTS[..], &[model::BUFFERS]].concat())?);
@@ -73,12 +72,10 @@ impl Model<'_> {
     }
 }
 
-/// CAST to the same type, or BITCAST for the types that CAST lacks.
-fn copy_operator(output: &Endpoint) -> Object {
-    let lacking = matches!(output.spec.dtype, DType::U64 | DType::C128);
-    let code = if lacking { builtin::BITCAST } else { builtin::CAST };
+/// BITCAST to the same type. XNNPACK would take a CAST, and fail it beyond six axes.
+fn copy_operator() -> Object {
     Object::Table(vec![
-        (operator_code::NARROW_CODE, Object::Scalar(code.min(127))),
-        (operator_code::CODE, Object::Scalar(code)),
+        (operator_code::NARROW_CODE, Object::Scalar(builtin::BITCAST.min(127))),
+        (operator_code::CODE, Object::Scalar(builtin::BITCAST)),
     ])
 }

@@ -92,7 +92,6 @@ pub mod tensor_map {
 
 pub mod builtin {
     pub const CUSTOM: u32 = 32;
-    pub const CAST: u32 = 53;
     pub const CALL_ONCE: u32 = 129;
     pub const ASSIGN_VARIABLE: u32 = 144;
     pub const BITCAST: u32 = 159;

@@ -54,7 +54,7 @@ pub fn domains(graph: &Graph, arithmetic: Arithmetic) -> (Vec<Domain>, Domain) {
         let (value, mut readers) = (&graph.values[id], readers(graph, id));
         let is_limited = limit < INTEGER_LIMIT || value.dtype == DType::I64;
         Domain {
-            limit: Some(limit).filter(|_| value.is_plain_integer() && is_limited),
+            limit: (value.is_plain_integer() && is_limited).then_some(limit),
             is_index: value.is_plain_integer() && indices[id].is_some(),
             has_masks: masks[id],
             is_logits: readers.all(|node| matches!(node.op, Op::Softmax | Op::LogSoftmax)),

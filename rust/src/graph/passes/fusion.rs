@@ -24,8 +24,7 @@ fn rewrite(mut graph: Graph, rule: for<'b> fn(&Matcher<'b>, &Node) -> Option<Ter
     for node in graph.nodes {
         builder.step.set(node.step);
         let output = builder.term(node.output).value();
-        let fused =
-            Some(&node).filter(|_| output.dtype.is_float()).and_then(|it| rule(&matcher, it));
+        let fused = output.dtype.is_float().then_some(&node).and_then(|it| rule(&matcher, it));
         let mut nodes = builder.nodes.borrow_mut();
         match (fused, nodes.last_mut()) {
             (Some(fused), Some(last))

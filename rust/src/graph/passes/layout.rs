@@ -140,7 +140,7 @@ fn regroup(shape: &[usize], order: &[usize], target: &[usize]) -> Option<(Shape,
         if left == 1 && size > 1 {
             (home, left) = runs.next()?;
         }
-        left = Some(left / size).filter(|_| left % size == 0)?;
+        left = (left % size == 0).then_some(left / size)?;
         homes.push(home);
     }
     let mut back: Order = (0..target.len()).collect();

@@ -113,7 +113,7 @@ impl Axes {
         shape_of: impl Fn(usize) -> &'a [usize],
     ) -> Option<(Shape, Extent)> {
         const UNSEEN: usize = usize::MAX;
-        let lengths = smallvec::smallvec![UNSEEN; self.lengths as usize];
+        let lengths = std::iter::repeat_n(UNSEEN, self.lengths as usize).collect();
         let (mut others, mut extent) = (Shape::new(), Extent { rows: UNSEEN, lengths });
         for (index, role) in self.inputs.iter().enumerate() {
             let shape = Some(shape_of(index)).filter(|shape| shape.len() == role.sizes.len())?;

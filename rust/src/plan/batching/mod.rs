@@ -49,7 +49,7 @@ pub enum Frames {
 #[derive(Clone, PartialEq)]
 pub struct Extent {
     pub rows: usize,
-    lengths: SmallVec<[usize; 2]>,
+    lengths: SmallVec<usize, 2>,
 }
 
 /// What the requests of a batch have in common.

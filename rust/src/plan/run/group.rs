@@ -56,8 +56,7 @@ impl Target {
                 self.load(&build, sample)
             });
         }
-        let build =
-            Some(build).filter(|_| variants.is_ok() && !self.cache.contains(&self.key(group)));
+        let build = (variants.is_ok() && !self.cache.contains(&self.key(group))).then_some(build);
         let (variants, has_failed) = match variants {
             Err(error) if !self.fallback => return Err(error),
             Err(error) if self.model.needs_no_engine() && self.cpu().is_err() => return Err(error),

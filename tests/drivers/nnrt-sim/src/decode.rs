@@ -25,8 +25,7 @@ fn value_of(operand: &Operand) -> Refusable<Value> {
         return Err("a tensor has no scale for each index of its first axis".into());
     }
     let dtype = operand.dtype().ok_or("a tensor has no type")?;
-    let quantization =
-        Some(quantization).filter(|_| !operand.scales.is_empty() && dtype.is_integer());
+    let quantization = (!operand.scales.is_empty() && dtype.is_integer()).then_some(quantization);
     Ok(Value { dtype, shape, quantization, data: operand.data.clone() })
 }
 
