@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeAliasType, get_args
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Nnapi:
     def __post_init__(self) -> None:
         _check_type("relax_fp16", self.relax_fp16, (bool, type(None)), "True or False")
         if self.priority is not None:
-            _check_choice("priority", self.priority, get_args(Priority.__value__))
+            _check_choice("priority", self.priority, Priority)
         for name in ("compile_timeout", "run_timeout"):
             if (seconds := getattr(self, name)) is not None:
                 _check_type(name, seconds, Real, "a number of seconds")
@@ -88,7 +88,7 @@ class Nnrt:
     def __post_init__(self) -> None:
         _check_type("relax_fp16", self.relax_fp16, bool, "True or False")
         if self.priority is not None:
-            _check_choice("priority", self.priority, get_args(Priority.__value__))
+            _check_choice("priority", self.priority, Priority)
 
 
 type Vendor = Qnn | Nnapi | Nnrt
@@ -172,7 +172,7 @@ class Settings:
         _check_type("fallback", fallback, (bool, type(None)), "True or False")
         _check_type("options", options, (Qnn, Nnapi, Nnrt, type(None)), "a Qnn, Nnapi or Nnrt")
         _check_type("batching", batching, (Batching, type(None)), "a Batching")
-        _check_choice("overflow", overflow, get_args(Overflow.__value__))
+        _check_choice("overflow", overflow, Overflow)
         if performance is not None:
             check_performance(performance)
         check_count("max_queue", max_queue)
@@ -250,12 +250,12 @@ def _check_type(name: str, value: object, types: type | tuple[type, ...], wanted
 
 
 def check_performance(mode: Performance) -> Performance:
-    _check_choice("performance", mode, get_args(Performance.__value__))
+    _check_choice("performance", mode, Performance)
     return mode
 
 
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+def _check_choice(name: str, value: object, literal: TypeAliasType) -> None:
+    if value not in (choices := get_args(literal.__value__)):
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
